@@ -1,0 +1,25 @@
+#include "meshgrad/kernels/internal/kernel.h"
+
+#include "meshgrad/runtime/internal/fail.h"
+
+namespace meshgrad::kernels {
+namespace {
+
+constinit const KernelEntry* head = nullptr;
+
+}  // namespace
+
+void DeviceCheck::mixed_devices(const DenseTensor& other) const {
+  internal::fail(kernel_, ": its tensors must be on one device, but it got ", *first_, " and ", other);
+}
+
+const KernelEntry* KernelEntry::first() { return head; }
+
+void KernelEntry::add(Device device, Function function) {
+  if (functions[0] == nullptr && functions[1] == nullptr) next = std::exchange(head, this);
+  functions[static_cast<int>(device)] = function;
+}
+
+void KernelEntry::missing(Device device) const { internal::fail(name, ": there is no kernel for ", device); }
+
+}  // namespace meshgrad::kernels

@@ -1,0 +1,93 @@
+// How a kernel is declared once and implemented for each device.
+//
+// All kernels share one contract. They neither communicate nor allocate outputs, though they may take scratch memory
+// from DenseTensor::empty. Callers have checked shapes and dtypes. Tensors may be empty, and may be views aligned only
+// to their element. An optional tensor is an undefined one. Outputs are wholly overwritten, and overlap no input unless
+// the kernel allows it. The 16-bit floats are computed in float32 and rounded once; "wide" below means float32 for them
+// and otherwise the dtype itself. The same call on the same device and thread count gives the same bits every time.
+#pragma once
+
+#include <span>
+#include <type_traits>
+
+#include "meshgrad/runtime/dense_tensor.h"
+
+namespace meshgrad::kernels {
+
+using In = const DenseTensor&;
+using Out = const DenseTensor&;
+
+// Finds the one device of a call's tensors. An argument that holds tensors has a member `show_tensors(check)`.
+class DeviceCheck {
+ public:
+  explicit DeviceCheck(const char* kernel) : kernel_(kernel) {}
+
+  template <class... Args>
+  void operator()(const Args&... args) {
+    (see(args), ...);
+  }
+  // Null if the call has no tensors.
+  const DenseTensor* first() const { return first_; }
+
+ private:
+  template <class T>
+  void see(const T& arg) {
+    if constexpr (std::is_same_v<T, DenseTensor>) {
+      if (!arg.defined()) return;
+      if (first_ == nullptr) first_ = &arg;
+      if (arg.device() != first_->device()) mixed_devices(arg);
+    } else if constexpr (requires { arg.show_tensors(*this); }) {
+      arg.show_tensors(*this);
+    } else if constexpr (requires { typename T::element_type; }) {
+      for (const auto& item : arg) see(item);
+    }
+  }
+  [[noreturn]] void mixed_devices(const DenseTensor& other) const;
+
+  const char* kernel_;
+  const DenseTensor* first_ = nullptr;
+};
+
+// What is known of a kernel whatever its signature. Those with an implementation form a list, which tests walk.
+struct KernelEntry {
+  using Function = void (*)();
+
+  static const KernelEntry* first();
+  void add(Device device, Function function);
+  [[noreturn]] void missing(Device device) const;
+
+  const char* name;
+  Function functions[2] = {};
+  const KernelEntry* next = nullptr;
+};
+
+template <class... Args>
+class Kernel {
+ public:
+  using Function = void (*)(Args...);
+
+  explicit constexpr Kernel(const char* name) : entry_{name} {}
+
+  // Runs on the device of the tensors. Mixed devices are an error before anything is launched.
+  void operator()(Args... args) const {
+    DeviceCheck check(entry_.name);
+    check(args...);
+    if (check.first() == nullptr) return;
+    const Device device = check.first()->device();
+    const KernelEntry::Function function = entry_.functions[static_cast<int>(device)];
+    if (function == nullptr) entry_.missing(device);
+    reinterpret_cast<Function>(function)(args...);
+  }
+
+  // Call it from a namespace-scope initialiser beside the implementation:
+  //   const bool kAdded = softmax.implement(Device::kCpu, softmax_on_cpu);
+  bool implement(Device device, Function function) {
+    entry_.add(device, reinterpret_cast<KernelEntry::Function>(function));
+    return true;
+  }
+
+ private:
+  KernelEntry entry_;
+};
+
+}  // namespace meshgrad::kernels

@@ -1,0 +1,61 @@
+#include "meshgrad/runtime/dense_tensor.h"
+
+#include <cstring>
+
+#include "meshgrad/runtime/internal/device_backend.h"
+#include "meshgrad/runtime/internal/dims.h"
+#include "meshgrad/runtime/internal/fail.h"
+
+namespace meshgrad {
+
+using internal::fail;
+
+DenseTensor DenseTensor::empty(const Shape& shape, DType dtype, Device device) {
+  internal::check_shape(shape);
+  return {internal::allocate_storage(shape.numel() * element_size(dtype), device), shape, dtype};
+}
+
+DenseTensor DenseTensor::view(const Shape& shape, std::int64_t first) const {
+  internal::check_shape(shape);
+  DenseTensor result = *this;
+  result.shape_ = shape;
+  result.numel_ = shape.numel();
+  if (first < 0 || first > numel_ - result.numel_) {
+    fail("view: ", shape, " from element ", first, " does not fit in ", *this);
+  }
+  result.data_ += first * element_size(dtype_);
+  return result;
+}
+
+void DenseTensor::copy_from(const DenseTensor& source) const {
+  if (source.dtype_ != dtype_ || source.numel_ != numel_) fail("copy_from: cannot copy ", source, " to ", *this);
+  if (numel_ == 0 || data_ == source.data_) return;
+  if (device() == Device::kCpu && source.device() == Device::kCpu) {
+    std::memmove(data_, source.data_, nbytes());
+  } else {
+    internal::cuda_backend().copy(data_, device(), source.data_, source.device(), nbytes());
+  }
+}
+
+DenseTensor DenseTensor::to(Device device) const {
+  if (!defined() || device == this->device()) return *this;
+  DenseTensor result = empty(shape_, dtype_, device);
+  result.copy_from(*this);
+  return result;
+}
+
+DenseTensor DenseTensor::clone() const {
+  if (!defined()) return *this;
+  DenseTensor result = empty(shape_, dtype_, device());
+  result.copy_from(*this);
+  return result;
+}
+
+void DenseTensor::wrong_element_type(DType asked) const { fail("data: asked for ", asked, " elements of ", *this); }
+
+std::ostream& operator<<(std::ostream& out, const DenseTensor& tensor) {
+  if (!tensor.defined()) return out << "an undefined tensor";
+  return out << tensor.dtype() << tensor.shape() << " on " << tensor.device();
+}
+
+}  // namespace meshgrad

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+
+#include "meshgrad/runtime/device.h"
+#include "meshgrad/runtime/dtype.h"
+#include "meshgrad/runtime/internal/storage.h"
+#include "meshgrad/runtime/shape.h"
+
+namespace meshgrad {
+
+// A contiguous row-major array on one rank: a shard, as kernels see it. It is a handle, so copies share the memory and
+// a const handle may still be written through.
+class DenseTensor {
+ public:
+  // An undefined tensor, which stands for an absent optional argument.
+  DenseTensor() = default;
+
+  // Uninitialised memory.
+  static DenseTensor empty(const Shape& shape, DType dtype, Device device = Device::kCpu);
+
+  bool defined() const { return static_cast<bool>(storage_); }
+  const Shape& shape() const { return shape_; }
+  int ndim() const { return shape_.ndim(); }
+  std::int64_t numel() const { return numel_; }
+  std::int64_t nbytes() const { return numel_ * element_size(dtype_); }
+  DType dtype() const { return dtype_; }
+  Device device() const { return storage_->device; }
+
+  // The first element, in the device's memory. T must be the dtype's element type.
+  template <class T>
+  T* data() const {
+    if (dtype_of<T>() != dtype_) wrong_element_type(dtype_of<T>());
+    return static_cast<T*>(raw_data());
+  }
+  void* raw_data() const { return data_; }
+
+  // The elements from `first` on, as `shape`, in the same memory.
+  DenseTensor view(const Shape& shape, std::int64_t first = 0) const;
+
+  // Overwrites this tensor with one of the same dtype and element count, on any device.
+  void copy_from(const DenseTensor& source) const;
+  // This tensor if it is on `device`, and otherwise a copy.
+  DenseTensor to(Device device) const;
+  DenseTensor clone() const;
+
+  // For the library's own use.
+  DenseTensor(internal::Ref<internal::Storage> storage, const Shape& shape, DType dtype)
+      : storage_(std::move(storage)), data_(storage_->data), shape_(shape), numel_(shape.numel()), dtype_(dtype) {}
+  friend internal::Storage& storage_of(const DenseTensor& tensor) { return *tensor.storage_; }
+
+ private:
+  [[noreturn]] void wrong_element_type(DType asked) const;
+
+  internal::Ref<internal::Storage> storage_;
+  std::byte* data_ = nullptr;
+  Shape shape_;
+  std::int64_t numel_ = 0;
+  DType dtype_ = DType::kFloat32;
+};
+
+// Prints "float32[2,3] on cpu".
+std::ostream& operator<<(std::ostream& out, const DenseTensor& tensor);
+
+}  // namespace meshgrad

@@ -1,0 +1,32 @@
+#include "meshgrad/runtime/device.h"
+
+#include <ostream>
+#include <utility>
+
+#include "meshgrad/runtime/internal/device_backend.h"
+
+namespace meshgrad {
+namespace {
+
+constinit Device current_default = Device::kCpu;
+
+}  // namespace
+
+bool cuda_is_available() { return internal::find_cuda_backend() != nullptr; }
+
+void synchronize(Device device) {
+  if (device == Device::kCuda) internal::cuda_backend().synchronize();
+}
+
+Device default_device() { return current_default; }
+
+DefaultDevice::DefaultDevice(Device device) : previous_(current_default) {
+  if (device == Device::kCuda) internal::cuda_backend();
+  current_default = device;
+}
+
+DefaultDevice::~DefaultDevice() { current_default = previous_; }
+
+std::ostream& operator<<(std::ostream& out, Device device) { return out << (device == Device::kCpu ? "cpu" : "cuda"); }
+
+}  // namespace meshgrad

@@ -1,0 +1,49 @@
+#include "meshgrad/runtime/internal/device_backend.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+#include "meshgrad/runtime/internal/fail.h"
+
+namespace meshgrad::internal {
+namespace {
+
+struct Loaded {
+  DeviceBackend* backend = nullptr;
+  std::string why_not;
+};
+
+std::string library_path() {
+  if (const char* chosen = std::getenv("MESHGRAD_CUDA_LIBRARY"); chosen != nullptr && *chosen != '\0') return chosen;
+  Dl_info self{};
+  const std::string own = dladdr(reinterpret_cast<void*>(&library_path), &self) != 0 ? self.dli_fname : "";
+  return own.substr(0, own.rfind('/') + 1) + "libmeshgrad_cuda.so";
+}
+
+Loaded load() {
+  void* library = dlopen(library_path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = library != nullptr ? dlsym(library, "meshgrad_open_cuda_backend") : nullptr;
+  if (entry == nullptr) return {nullptr, text("the CUDA back end could not be loaded (", dlerror(), ')')};
+  try {
+    return {reinterpret_cast<decltype(&meshgrad_open_cuda_backend)>(entry)(), ""};
+  } catch (const Error& error) {
+    return {nullptr, error.what()};
+  }
+}
+
+const Loaded& loaded() {
+  static const Loaded* const result = new Loaded(load());
+  return *result;
+}
+
+}  // namespace
+
+DeviceBackend* find_cuda_backend() { return loaded().backend; }
+
+DeviceBackend& cuda_backend() {
+  if (loaded().backend == nullptr) fail("no CUDA device: ", loaded().why_not);
+  return *loaded().backend;
+}
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "meshgrad/runtime/device.h"
+#include "meshgrad/runtime/internal/ref.h"
+
+namespace meshgrad::internal {
+
+// A block of memory that tensors share. Derive from it to hold memory that somebody else allocated.
+class Storage : public RefCounted {
+ public:
+  Storage(std::byte* data, Device device) : data(data), device(device) {}
+
+  std::byte* const data;
+  const Device device;
+  // Counts in-place writes, so that a tensor saved for backward can tell that it has changed.
+  std::uint64_t version = 0;
+};
+
+// Uninitialised memory from the device's caching allocator, aligned to at least 64 bytes.
+Ref<Storage> allocate_storage(std::int64_t bytes, Device device);
+
+}  // namespace meshgrad::internal

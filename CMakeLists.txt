@@ -49,6 +49,7 @@ meshgrad_layer(autograd)
 meshgrad_layer(eager USES dlpack::dlpack)
 meshgrad_layer(train USES nlohmann_json::nlohmann_json absl::crc32c)
 meshgrad_umbrella(meshgrad.h)
+include(cmake/cuda.cmake)
 
 if(MESHGRAD_BUILD_PROGRAMS OR MESHGRAD_BUILD_TESTS)
   add_subdirectory(python_free_examples)

@@ -39,6 +39,8 @@ function(meshgrad_test_suite)
   endforeach()
 endfunction()
 
+include(cuda_on_host/suites.cmake)
+
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(suite IN LISTS suites)
   get_filename_component(folder "${suite}" DIRECTORY)

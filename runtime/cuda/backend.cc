@@ -1,0 +1,47 @@
+#include "meshgrad/runtime/cuda/allocator.h"
+#include "meshgrad/runtime/cuda/context.h"
+#include "meshgrad/runtime/cuda/staging.h"
+#include "meshgrad/runtime/cuda/wait.h"
+#include "meshgrad/runtime/internal/device_backend.h"
+#include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/runtime/internal/transport.h"
+
+namespace meshgrad::cuda {
+namespace {
+
+class CudaBackend final : public internal::DeviceBackend {
+ public:
+  void* allocate(std::int64_t bytes) override { return allocator_.allocate(bytes); }
+  void free(void* data, std::int64_t bytes) noexcept override { allocator_.free(data, bytes); }
+  std::int64_t cached_bytes() const override { return allocator_.cached_bytes(); }
+  void empty_cache() override {
+    allocator_.empty_cache();
+    release_pinned_memory();
+  }
+
+  void copy(void* to, Device to_device, const void* from, Device from_device, std::int64_t bytes) override {
+    if (to_device == Device::kCpu) return copy_to_host(to, from, bytes);
+    if (from_device == Device::kCpu) return copy_to_device(to, from, bytes);
+    queue_copy(to, from, bytes);
+  }
+
+  void synchronize() override {
+    wait_for(communication_stream(), "communication between GPUs");
+    copy_to_host(nullptr, nullptr, 0);
+  }
+
+  std::unique_ptr<internal::Transport> make_transport(internal::Communicator& /*group*/) override {
+    internal::fail("this CUDA back end has no transport between GPUs");
+  }
+
+ private:
+  DeviceAllocator allocator_;
+};
+
+}  // namespace
+}  // namespace meshgrad::cuda
+
+meshgrad::internal::DeviceBackend* meshgrad_open_cuda_backend() {
+  meshgrad::cuda::open_context();
+  return new meshgrad::cuda::CudaBackend;
+}

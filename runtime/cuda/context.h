@@ -1,0 +1,45 @@
+// This rank's GPU, as kernels see it. Everything here needs the back end to have been opened.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "meshgrad/runtime/dense_tensor.h"
+
+namespace meshgrad::cuda {
+
+// Selects the GPU by this rank's position on its host and creates the streams. Throws if there is no usable GPU.
+void open_context();
+const cudaDeviceProp& device_properties();
+// Whether this host has more ranks than this rank can see GPUs.
+bool host_is_oversubscribed();
+int multiprocessor_count();
+
+// All kernels and copies run on the compute stream, and tensor memory is freed and reused in its order.
+cudaStream_t compute_stream();
+// All NCCL calls of all groups share this one, so they run in the order in which they were issued.
+cudaStream_t communication_stream();
+
+// Throws if `status`, which `call` returned, is not success.
+void check(cudaError_t status, const char* call);
+
+// Call it after queueing a kernel. With MESHGRAD_CUDA_SYNC=1 it waits for the kernel, so that a fault names it.
+void after_launch(const char* kernel);
+
+// An id outside a table. The first kernel to find one claims `raised` with atomicCAS and fills in the rest; the next
+// host read throws it. `label` points to host memory, which kernels do not follow.
+struct DataError {
+  int raised;
+  long long id;
+  long long total;
+  const char* label;
+};
+
+// In device memory.
+DataError* data_error();
+
+// A uint8 device tensor that holds the bytes by the time that later kernels run. The host does not wait.
+DenseTensor upload(const void* host, std::int64_t bytes);
+
+}  // namespace meshgrad::cuda

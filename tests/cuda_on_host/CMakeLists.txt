@@ -1,0 +1,37 @@
+# The CUDA back end's own sources, built for the CPU against the doubles in this folder. Neither library is installed.
+if(NOT MESHGRAD_HAS_CUDA)
+  return()
+endif()
+
+add_library(meshgrad_cuda_on_host_options INTERFACE)
+target_compile_definitions(meshgrad_cuda_on_host_options INTERFACE MESHGRAD_CUDA_ON_HOST)
+# Kernels reinterpret memory as vector types, which nvcc allows.
+target_compile_options(meshgrad_cuda_on_host_options INTERFACE -fno-strict-aliasing -Wno-unknown-pragmas
+                       -fno-semantic-interposition)
+target_include_directories(meshgrad_cuda_on_host_options INTERFACE "${PROJECT_SOURCE_DIR}/tests")
+target_link_libraries(meshgrad_cuda_on_host_options INTERFACE meshgrad_cuda_options)
+
+add_library(meshgrad_sanitizers INTERFACE)
+target_compile_options(meshgrad_sanitizers INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+target_link_options(meshgrad_sanitizers INTERFACE -fsanitize=address,undefined)
+
+file(GLOB doubles CONFIGURE_DEPENDS *.cc)
+set_source_files_properties(${MESHGRAD_CUDA_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
+
+function(add_host_back_end name)
+  add_library(${name} SHARED ${doubles} ${MESHGRAD_CUDA_KERNEL_SOURCES} "${MESHGRAD_WITHOUT_CUDNN}" ${ARGN})
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+  # cuBLASLt's descriptor calls work without a driver, so those are the real ones. Doubles take the place of the rest.
+  target_link_libraries(${name} PRIVATE "$<LINK_ONLY:meshgrad>" meshgrad_cuda_on_host_options MPI::MPI_CXX
+                        CUDA::cublasLt)
+  target_link_options(${name} PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)
+endfunction()
+
+# What `./run exec --cuda-on-host` loads.
+add_host_back_end(meshgrad_cuda_on_host)
+target_compile_options(meshgrad_cuda_on_host PRIVATE -O1)
+target_link_libraries(meshgrad_cuda_on_host PRIVATE meshgrad_cuda_runtime meshgrad_cuda_library_calls)
+
+add_host_back_end(meshgrad_cuda_sanitized ${MESHGRAD_CUDA_RUNTIME_SOURCES} ${MESHGRAD_CUDA_LIBRARY_CALLS})
+target_compile_options(meshgrad_cuda_sanitized PRIVATE -O0)
+target_link_libraries(meshgrad_cuda_sanitized PRIVATE meshgrad_sanitizers)

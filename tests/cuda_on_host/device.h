@@ -1,0 +1,56 @@
+// A stand-in GPU behind the CUDA runtime's real prototypes. Work queued on a stream runs only when something waits for
+// it, so code that relies on luck in timing gets wrong results every time.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace meshgrad::cuda_on_host {
+
+void enqueue(cudaStream_t stream, std::function<void()> work);
+
+// Runs the stream's work, and whatever it waits for. Doubles call it; it does not count as a wait by the host.
+void drain(cudaStream_t stream);
+void drain_all();
+
+// When a stream is drained, the others either run only as far as it needs, or run as early as they may. A race between
+// streams shows under at least one of the two. MESHGRAD_CUDA_ON_HOST_OTHERS_FIRST=1 starts with the second.
+enum class Order : std::uint8_t { kOthersLast, kOthersFirst };
+void set_order(Order order);
+
+// A stalled stream never finishes, like one whose peer has died.
+void set_stalled(cudaStream_t stream, bool stalled);
+
+// Makes `status` the result of the next cudaGetLastError, and returns it.
+cudaError_t record_error(cudaError_t status);
+// From now on every wait returns `status`, as after a kernel's fault. cudaSuccess ends that.
+void set_fault(cudaError_t status);
+
+// Whether the pointer is inside a live cudaMalloc block, or just past its end.
+bool is_device_pointer(const void* pointer);
+// Whether all the bytes are inside one live block of that kind.
+bool is_device_range(const void* pointer, std::size_t bytes);
+bool is_pinned_range(const void* pointer, std::size_t bytes);
+
+// The index given to cudaSetDevice. There are MESHGRAD_CUDA_ON_HOST_GPUS of them, 64 by default, so each rank has one.
+int current_gpu();
+
+// If MESHGRAD_CUDA_ON_HOST_REPORT names a path, each rank writes these as JSON to "<path>.<gpu>" when it exits.
+struct Counters {
+  std::int64_t device_allocations = 0;
+  std::int64_t pinned_allocations = 0;
+  std::int64_t host_waits = 0;
+  std::int64_t heuristic_queries = 0;
+  std::int64_t fused_biases = 0;
+  std::int64_t nccl_calls = 0;
+};
+Counters& counters();
+
+// Ends the process, for a misuse to which the real library would answer with a hang or with wrong data.
+[[noreturn]] void misuse(const std::string& what);
+
+}  // namespace meshgrad::cuda_on_host

@@ -3,8 +3,7 @@
 #include "meshgrad/runtime/cuda/staging.h"
 #include "meshgrad/runtime/cuda/wait.h"
 #include "meshgrad/runtime/internal/device_backend.h"
-#include "meshgrad/runtime/internal/fail.h"
-#include "meshgrad/runtime/internal/transport.h"
+#include "meshgrad/runtime/cuda/transports.h"
 
 namespace meshgrad::cuda {
 namespace {
@@ -30,8 +29,8 @@ class CudaBackend final : public internal::DeviceBackend {
     copy_to_host(nullptr, nullptr, 0);
   }
 
-  std::unique_ptr<internal::Transport> make_transport(internal::Communicator& /*group*/) override {
-    internal::fail("this CUDA back end has no transport between GPUs");
+  std::unique_ptr<internal::Transport> make_transport(internal::Communicator& group) override {
+    return choose_transport(group);
   }
 
  private:

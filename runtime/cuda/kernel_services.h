@@ -11,4 +11,7 @@ namespace meshgrad::cuda {
 // Converts between dtypes.
 void convert(const DenseTensor& in, const DenseTensor& out);
 
+// Combines the rows of a matrix, as kernels::reduce does.
+void reduce_rows(ReduceOp op, const DenseTensor& rows, const DenseTensor& out);
+
 }  // namespace meshgrad::cuda

@@ -1,0 +1,220 @@
+#include "meshgrad/kernels/cuda/gemm.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <map>
+
+#include "meshgrad/runtime/cuda/context.h"
+#include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/runtime/internal/settings.h"
+
+// cuBLASLt is column-major, and its epilogues take no other order. A row-major matrix is its own transpose there, so
+// out = a b is computed as out^T = b^T a^T: cuBLASLt's A is our b, and its B is our a.
+namespace meshgrad::cuda {
+namespace {
+
+using internal::fail;
+
+constexpr std::uint64_t kWorkspaceBytes = std::uint64_t{32} << 20;
+// Many of cuBLASLt's kernels put the batch on the grid's z dim.
+constexpr std::int64_t kMostInBatch = 65535;
+constexpr std::size_t kMostPlans = 4096;
+
+void check_lt(cublasStatus_t status, const char* call) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail(call, " failed: ", cublasLtGetStatusString(status));
+}
+
+struct Library {
+  Library() {
+    check_lt(cublasLtCreate(&handle), "cublasLtCreate");
+    check(cudaMalloc(&workspace, kWorkspaceBytes), "cudaMalloc of cuBLASLt's workspace");
+  }
+
+  cublasLtHandle_t handle = nullptr;
+  void* workspace = nullptr;
+  bool tf32 = internal::switch_setting("MESHGRAD_CUDA_TF32");
+};
+
+const Library& library() {
+  static const Library instance;
+  return instance;
+}
+
+cudaDataType_t data_type(DType dtype) {
+  if (dtype == DType::kFloat16) return CUDA_R_16F;
+  if (dtype == DType::kBFloat16) return CUDA_R_16BF;
+  return dtype == DType::kFloat64 ? CUDA_R_64F : CUDA_R_32F;
+}
+
+// The largest power of two, up to 256, that divides `bytes`.
+std::uint32_t alignment(std::uint64_t bytes) { return (bytes | 256) & -(bytes | 256); }
+
+// All that the choice of a kernel depends on, for one matrix as it is stored.
+struct Operand {
+  Operand(const Matrix& matrix, std::int64_t batch, std::int64_t height, std::int64_t width)
+      : dtype(matrix.dtype),
+        transposed(matrix.transposed),
+        rows(transposed ? width : height),
+        columns(transposed ? height : width),
+        row_stride(rows == 1 ? std::max(matrix.row_stride, columns) : matrix.row_stride),
+        batch_stride(batch == 1 ? 0 : matrix.batch_stride),
+        aligned_to(alignment(reinterpret_cast<std::uintptr_t>(matrix.data) | batch_stride * element_size(dtype))) {}
+  auto operator<=>(const Operand&) const = default;
+
+  DType dtype;
+  bool transposed;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride;
+  std::int64_t batch_stride;
+  std::uint32_t aligned_to;
+};
+
+struct Problem {
+  auto operator<=>(const Problem&) const = default;
+
+  std::int32_t batch;
+  Operand a;
+  Operand b;
+  Operand out;
+  std::uint32_t bias_aligned_to;  // 0 without a bias
+};
+
+// cuBLASLt's descriptors, and the kernel that its heuristic chose for them.
+class Plan {
+ public:
+  Plan(const Problem& problem, const void* bias) : wide_(problem.out.dtype == DType::kFloat64) {
+    const bool tf32 = problem.a.dtype == DType::kFloat32 && library().tf32;
+    const cublasComputeType_t narrow = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    check_lt(cublasLtMatmulDescInit(&operation_, wide_ ? CUBLAS_COMPUTE_64F : narrow, wide_ ? CUDA_R_64F : CUDA_R_32F),
+             "cublasLtMatmulDescInit");
+    set(CUBLASLT_MATMUL_DESC_TRANSA, problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (bias != nullptr) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    }
+    describe(a_, problem.a, problem.batch);
+    describe(b_, problem.b, problem.batch);
+    describe(out_, problem.out, problem.batch);
+    choose_kernel(problem);
+  }
+
+  bool has_kernel() const { return found_ > 0 && choice_.state == CUBLAS_STATUS_SUCCESS; }
+
+  void run(double alpha, const void* a, const void* b, const void* bias, double beta, void* out) {
+    if (bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    const auto narrow_alpha = static_cast<float>(alpha);
+    const auto narrow_beta = static_cast<float>(beta);
+    check_lt(cublasLtMatmul(library().handle, &operation_, wide_ ? static_cast<const void*>(&alpha) : &narrow_alpha, b,
+                            &b_, a, &a_, wide_ ? static_cast<const void*>(&beta) : &narrow_beta, out, &out_, out, &out_,
+                            &choice_.algo, library().workspace, kWorkspaceBytes, compute_stream()),
+             "cublasLtMatmul");
+    after_launch("cublasLtMatmul");
+  }
+
+ private:
+  template <class T>
+  void set(cublasLtMatmulDescAttributes_t attribute, T value) {
+    check_lt(cublasLtMatmulDescSetAttribute(&operation_, attribute, static_cast<const void*>(&value), sizeof(T)),
+             "cublasLtMatmulDescSetAttribute");
+  }
+
+  static void describe(cublasLtMatrixLayoutOpaque_t& layout, const Operand& operand, std::int32_t batch) {
+    check_lt(
+        cublasLtMatrixLayoutInit(&layout, data_type(operand.dtype), operand.columns, operand.rows, operand.row_stride),
+        "cublasLtMatrixLayoutInit");
+    const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+      check_lt(cublasLtMatrixLayoutSetAttribute(&layout, attribute, &value, sizeof value),
+               "cublasLtMatrixLayoutSetAttribute");
+    };
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride);
+  }
+
+  void choose_kernel(const Problem& problem) {
+    cublasLtMatmulPreferenceOpaque_t preference{};
+    check_lt(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check_lt(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
+               "cublasLtMatmulPreferenceSetAttribute");
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+    // The other schemes would add the parts of a split contraction in 16 bits.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.aligned_to);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.aligned_to);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.out.aligned_to);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(problem.out.aligned_to | problem.bias_aligned_to));
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(library().handle, &operation_, &b_, &a_, &out_, &out_,
+                                                                 &preference, 1, &choice_, &found_);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+      found_ = 0;
+    } else {
+      check_lt(status, "cublasLtMatmulAlgoGetHeuristic");
+    }
+  }
+
+  bool wide_;
+  cublasLtMatmulDescOpaque_t operation_{};
+  cublasLtMatrixLayoutOpaque_t a_{};
+  cublasLtMatrixLayoutOpaque_t b_{};
+  cublasLtMatrixLayoutOpaque_t out_{};
+  cublasLtMatmulHeuristicResult_t choice_{};
+  int found_ = 0;
+};
+
+// No size is 0. False if cuBLASLt has no kernel.
+bool multiply(std::int64_t batch, std::int64_t m, std::int64_t k, std::int64_t n, double alpha, const Matrix& a,
+              const Matrix& b, const void* bias, double beta, const Matrix& out) {
+  static std::map<Problem, Plan> plans;
+  const Problem problem{static_cast<std::int32_t>(batch),
+                        {a, batch, m, k},
+                        {b, batch, k, n},
+                        {out, batch, m, n},
+                        bias != nullptr ? alignment(reinterpret_cast<std::uintptr_t>(bias)) : 0};
+  if (plans.size() >= kMostPlans) plans.clear();
+  Plan& plan = plans.try_emplace(problem, problem, bias).first->second;
+  if (plan.has_kernel()) plan.run(alpha, a.data, b.data, bias, beta, out.data);
+  return plan.has_kernel();
+}
+
+Matrix from_batch(Matrix matrix, std::int64_t first) {
+  matrix.data = static_cast<std::byte*>(matrix.data) + first * matrix.batch_stride * element_size(matrix.dtype);
+  return matrix;
+}
+
+}  // namespace
+
+void gemm(std::int64_t batch, std::int64_t m, std::int64_t k, std::int64_t n, double alpha, const Matrix& a,
+          const Matrix& b, double beta, const Matrix& out) {
+  if (batch == 0 || m == 0 || n == 0) return;
+  if (out.transposed) {
+    const auto flipped = [](const Matrix& x) {
+      return Matrix{x.data, x.dtype, x.row_stride, x.batch_stride, !x.transposed};
+    };
+    return gemm(batch, n, k, m, alpha, flipped(b), flipped(a), beta, flipped(out));
+  }
+  if (k == 0) {
+    // cuBLASLt takes no empty matrix. A column of zeros times a row of zeros has the same effect.
+    const DenseTensor zeros = DenseTensor::empty({std::max(m, n)}, a.dtype, Device::kCuda);
+    check(cudaMemsetAsync(zeros.raw_data(), 0, zeros.nbytes(), compute_stream()), "cudaMemsetAsync");
+    return gemm(batch, m, 1, n, 1, {zeros.raw_data(), a.dtype, 1, 0, false}, {zeros.raw_data(), a.dtype, n, 0, false},
+                beta, out);
+  }
+  for (std::int64_t first = 0; first < batch; first += kMostInBatch) {
+    if (!multiply(std::min(kMostInBatch, batch - first), m, k, n, alpha, from_batch(a, first), from_batch(b, first),
+                  nullptr, beta, from_batch(out, first))) {
+      fail("matmul: cuBLASLt has no kernel for ", batch, " products of ", a.dtype, Shape{m, k}, " and ", Shape{k, n},
+           " into ", out.dtype, " on ", device_properties().name);
+    }
+  }
+}
+
+bool gemm_with_bias(std::int64_t m, std::int64_t k, std::int64_t n, const Matrix& a, const Matrix& b, const void* bias,
+                    const Matrix& out) {
+  return m > 0 && k > 0 && n > 0 && !out.transposed && multiply(1, m, k, n, 1, a, b, bias, 0, out);
+}
+
+}  // namespace meshgrad::cuda

@@ -1,0 +1,180 @@
+// Doubles of the cuBLASLt calls that need a GPU. They read the descriptors that the real library filled in.
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "cuda_on_host/device.h"
+#include "meshgrad/runtime/internal/visit_dtype.h"
+
+namespace meshgrad::cuda_on_host {
+namespace {
+
+template <class T, class Getter, class Descriptor, class Attribute>
+T attribute(Getter getter, Descriptor descriptor, Attribute which) {
+  T value{};
+  std::size_t written = 0;
+  if (getter(descriptor, which, static_cast<void*>(&value), sizeof(T), &written) != CUBLAS_STATUS_SUCCESS) {
+    misuse("a cuBLASLt descriptor could not be read");
+  }
+  return value;
+}
+
+DType dtype_from(cudaDataType_t type) {
+  if (type == CUDA_R_16F) return DType::kFloat16;
+  if (type == CUDA_R_16BF) return DType::kBFloat16;
+  return type == CUDA_R_64F ? DType::kFloat64 : DType::kFloat32;
+}
+
+// A batch of column-major matrices, as the product reads them.
+struct Matrices {
+  Matrices(const void* data, cublasLtMatrixLayout_t layout, bool transposed)
+      : data(const_cast<void*>(data)),
+        dtype(dtype_from(get<cudaDataType_t>(layout, CUBLASLT_MATRIX_LAYOUT_TYPE))),
+        rows(get<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_ROWS)),
+        columns(get<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_COLS)),
+        column_stride(get<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_LD)),
+        batch(get<std::int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT)),
+        batch_stride(get<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET)) {
+    const std::int64_t extent = (batch - 1) * batch_stride + (columns - 1) * column_stride + rows;
+    valid = std::min({rows, columns, batch}) > 0 && column_stride >= rows &&
+            is_device_range(data, extent * element_size(dtype));
+    if (!transposed) return;
+    std::swap(rows, columns);
+    std::swap(row_stride, column_stride);
+  }
+
+  template <class T>
+  static T get(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t which) {
+    return attribute<T>(cublasLtMatrixLayoutGetAttribute, layout, which);
+  }
+
+  // Calls `visit(element, its index in a packed column-major matrix)` for one matrix of the batch.
+  template <class Visit>
+  void for_each(std::int64_t index, const Visit& visit) const {
+    internal::visit_float(dtype, [&]<class T>() {
+      T* matrix = static_cast<T*>(data) + index * batch_stride;
+      for (std::int64_t j = 0; j < columns; ++j) {
+        for (std::int64_t i = 0; i < rows; ++i) visit(matrix[i * row_stride + j * column_stride], j * rows + i);
+      }
+    });
+  }
+
+  std::vector<double> packed(std::int64_t index) const {
+    std::vector<double> values(rows * columns);
+    for_each(index, [to = values.data()](auto element, std::int64_t at) { to[at] = element; });
+    return values;
+  }
+
+  void* data;
+  DType dtype;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride = 1;
+  std::int64_t column_stride;
+  std::int64_t batch;
+  std::int64_t batch_stride;
+  bool valid;
+};
+
+template <class T>
+T get(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t which) {
+  return attribute<T>(cublasLtMatmulDescGetAttribute, operation, which);
+}
+
+bool has_bias(cublasLtMatmulDesc_t operation) {
+  return get<cublasLtEpilogue_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS;
+}
+
+// The sizes of all three were checked when the product was queued.
+[[gnu::no_sanitize("address", "undefined"), gnu::optimize("O3")]] void add_product(const double* a, const double* b,
+                                                                                   std::int64_t m, std::int64_t k,
+                                                                                   std::int64_t n, double* sums) {
+  for (std::int64_t j = 0; j < n; ++j) {
+    for (std::int64_t l = 0; l < k; ++l) {
+      for (std::int64_t i = 0; i < m; ++i) sums[j * m + i] += a[l * m + i] * b[j * k + l];
+    }
+  }
+}
+
+void multiply(double alpha, const Matrices& a, const Matrices& b, double beta, const Matrices& c, const void* bias,
+              const Matrices& d) {
+  for (std::int64_t index = 0; index < d.batch; ++index) {
+    std::vector<double> sums(d.rows * d.columns);
+    add_product(a.packed(index).data(), b.packed(index).data(), d.rows, a.columns, d.columns, sums.data());
+    for (double& sum : sums) sum *= alpha;
+    if (beta != 0) c.for_each(index, [&](auto element, std::int64_t at) { sums[at] += beta * element; });
+    d.for_each(index, [&]<class T>(T& element, std::int64_t at) {
+      element = T(bias != nullptr ? sums[at] + static_cast<const T*>(bias)[at % d.rows] : sums[at]);
+    });
+  }
+}
+
+bool is_aligned(const void* pointer, std::uint64_t bytes) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace
+}  // namespace meshgrad::cuda_on_host
+
+namespace host = meshgrad::cuda_on_host;
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  static int context = 0;
+  *handle = reinterpret_cast<cublasLtHandle_t>(&context);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// The "kernel" needs all the alignment that it was promised. Like the real heuristic, this one may find nothing: here,
+// for a bias on a result that is not aligned to 16 bytes.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t /*a*/, cublasLtMatrixLayout_t /*b*/,
+                                              cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t /*d*/,
+                                              cublasLtMatmulPreference_t preference, int /*wanted*/,
+                                              cublasLtMatmulHeuristicResult_t results[], int* found) {
+  ++host::counters().heuristic_queries;
+  results[0] = {};
+  std::uint64_t* needs = results[0].algo.data;
+  for (const auto which : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    *needs++ = host::attribute<std::uint32_t>(cublasLtMatmulPreferenceGetAttribute, preference, which);
+  }
+  *found = host::has_bias(operation) && results[0].algo.data[3] < 16 ? 0 : 1;
+  return *found > 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation, const void* alpha,
+                              const void* a_data, cublasLtMatrixLayout_t a_layout, const void* b_data,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c_data,
+                              cublasLtMatrixLayout_t c_layout, void* d_data, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algo, void* workspace, std::size_t workspace_bytes,
+                              cudaStream_t stream) {
+  using meshgrad::DType;
+  const auto transposes = [&](auto which) { return host::get<cublasOperation_t>(operation, which) != CUBLAS_OP_N; };
+  const host::Matrices a(a_data, a_layout, transposes(CUBLASLT_MATMUL_DESC_TRANSA));
+  const host::Matrices b(b_data, b_layout, transposes(CUBLASLT_MATMUL_DESC_TRANSB));
+  const host::Matrices c(c_data, c_layout, false);
+  const host::Matrices d(d_data, d_layout, false);
+  const bool biased = host::has_bias(operation);
+  const void* bias = biased ? host::get<const void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER) : nullptr;
+  if (!a.valid || !b.valid || !c.valid || !d.valid || a.rows != d.rows || a.columns != b.rows ||
+      b.columns != d.columns || a.batch != d.batch || b.batch != d.batch ||
+      (biased && !host::is_device_range(bias, d.rows * element_size(d.dtype))) ||
+      !host::is_device_range(workspace, workspace_bytes)) {
+    return CUBLAS_STATUS_INVALID_VALUE;
+  }
+  const bool wide = host::get<cudaDataType_t>(operation, CUBLASLT_MATMUL_DESC_SCALE_TYPE) == CUDA_R_64F;
+  if (a.dtype != b.dtype || (d.dtype != a.dtype && d.dtype != meshgrad::internal::accumulation_dtype(a.dtype)) ||
+      wide != (d.dtype == DType::kFloat64) || !host::is_aligned(a_data, algo->data[0]) ||
+      !host::is_aligned(b_data, algo->data[1]) || !host::is_aligned(c_data, algo->data[2]) ||
+      !host::is_aligned(d_data, algo->data[3]) || !host::is_aligned(bias, algo->data[3])) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  const auto scalar = [&](const void* value) {
+    return wide ? *static_cast<const double*>(value) : *static_cast<const float*>(value);
+  };
+  host::counters().fused_biases += biased ? 1 : 0;
+  host::enqueue(stream,
+                [=, alpha = scalar(alpha), beta = scalar(beta)] { host::multiply(alpha, a, b, beta, c, bias, d); });
+  return CUBLAS_STATUS_SUCCESS;
+}

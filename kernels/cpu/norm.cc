@@ -1,0 +1,248 @@
+// Each row is read from memory once, and the passes after the first find it in cache.
+#include "meshgrad/kernels/internal/norm.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "meshgrad/kernels/cpu/parallel.h"
+#include "meshgrad/kernels/cpu/staging.h"
+#include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/kernels/internal/reduce.h"
+
+#ifndef MESHGRAD_KERNELS_CPU_NORM_CC
+#define MESHGRAD_KERNELS_CPU_NORM_CC
+namespace meshgrad::kernels::cpu {
+namespace {
+
+// A Norm in the type that it is computed in.
+template <class T>
+struct WideNorm {
+  explicit WideNorm(const Norm& norm)
+      : columns(norm.columns),
+        eps(static_cast<T>(norm.eps)),
+        centered(norm.centered),
+        owners{widened(norm.scale), widened(norm.bias)},
+        scale(static_cast<const T*>(owners[0].raw_data())),
+        bias(static_cast<const T*>(owners[1].raw_data())) {}
+
+  std::int64_t columns;
+  T eps;
+  bool centered;
+  DenseTensor owners[2];
+  const T* scale;
+  const T* bias;
+};
+
+template <class T>
+struct Moments {
+  T mean;
+  T variance;
+  T inverse_deviation;
+};
+
+}  // namespace
+}  // namespace meshgrad::kernels::cpu
+#endif
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "meshgrad/kernels/cpu/norm.cc"
+#include "meshgrad/kernels/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace meshgrad::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+// y may be x.
+template <class T>
+Moments<T> normalize_row(const WideNorm<T>& norm, const T* x, T* y) {
+  const std::int64_t count = norm.columns;
+  const T mean = norm.centered ? sum_of<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY { return at.load(x); }) / count : 0;
+  const T squares = sum_of<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY {
+    const Vec<T> deviation = hn::Sub(at.load(x), splat(mean));
+    return hn::Mul(deviation, deviation);
+  });
+  const T variance = squares / count;
+  const T inverse_deviation = 1 / std::sqrt(variance + norm.eps);
+  const T* scale = norm.scale;
+  const T* bias = norm.bias;
+  for_each_vector<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY {
+    Vec<T> result = hn::Mul(hn::Sub(at.load(x), splat(mean)), splat(inverse_deviation));
+    if (scale != nullptr) result = hn::Mul(result, at.load(scale));
+    if (bias != nullptr) result = hn::Add(result, at.load(bias));
+    at.store(result, y);
+  });
+  return {mean, variance, inverse_deviation};
+}
+
+// Writes dx, and adds the row's share to `sums`: that of the scale's gradient, then that of the bias's.
+template <class T>
+void normalize_row_grad(const WideNorm<T>& norm, const T* g, const T* x, const T* stats, T* dx, T* sums) {
+  const std::int64_t count = norm.columns;
+  const T* scale = norm.scale;
+  const Vec<T> mean = splat(stats[0]);
+  const Vec<T> inverse_deviation = splat(stats[1]);
+  const auto normalized = [&](auto at) MESHGRAD_VECTOR_BODY {
+    return at.pad(hn::Mul(hn::Sub(at.load(x), mean), inverse_deviation), 0);
+  };
+  Vec<T> total = splat(T(0));
+  Vec<T> projection = total;
+  for_each_vector<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY {
+    const Vec<T> unit = normalized(at);
+    const Vec<T> upstream = at.load(g);
+    const Vec<T> scaled = scale != nullptr ? hn::Mul(upstream, at.load(scale)) : upstream;
+    total = hn::Add(total, scaled);
+    projection = hn::MulAdd(scaled, unit, projection);
+    at.store(hn::MulAdd(upstream, unit, at.load(sums)), sums);
+    at.store(hn::Add(upstream, at.load(sums + count)), sums + count);
+  });
+  total = splat(norm.centered ? hn::ReduceSum(Tag<T>(), total) / count : 0);
+  projection = splat(hn::ReduceSum(Tag<T>(), projection) / count);
+  for_each_vector<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY {
+    const Vec<T> scaled = scale != nullptr ? hn::Mul(at.load(g), at.load(scale)) : at.load(g);
+    at.store(hn::Mul(hn::NegMulAdd(normalized(at), projection, hn::Sub(scaled, total)), inverse_deviation), dx);
+  });
+}
+
+// out = (relu ? max(a, 0) : a) + b
+template <class T>
+void add_rows(const T* a, bool relu, const T* b, std::int64_t count, T* out) {
+  for_each_vector<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY {
+    const Vec<T> first = at.load(a);
+    at.store(hn::Add(relu ? hn::IfThenZeroElse(hn::Le(first, splat(T(0))), first) : first, at.load(b)), out);
+  });
+}
+
+}  // namespace
+}  // namespace meshgrad::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace meshgrad::kernels::cpu {
+namespace {
+
+template <class T>
+void layer_norm_as(const WideNorm<T>& norm, In x, Out y, Out stats) {
+  const std::int64_t columns = norm.columns;
+  const auto normalize = MESHGRAD_BEST_FOR(T, normalize_row);
+  parallel_for(x.numel() / columns, 3 * columns, [&](std::int64_t first, std::int64_t last) {
+    Staged<T> from(x);
+    Staged<T> to(y);
+    for (std::int64_t row = first; row < last; ++row) {
+      const Moments<T> moments = normalize(norm, from.read(row * columns, columns), to.write(row * columns, columns));
+      to.commit();
+      stats.data<T>()[2 * row] = moments.mean;
+      stats.data<T>()[2 * row + 1] = moments.inverse_deviation;
+    }
+  });
+}
+
+template <class T>
+void layer_norm_grad_as(const WideNorm<T>& norm, In g, In x, In stats, Out dx, Out dscale, Out dbias) {
+  // Each group of rows has its own sums, so that their order does not depend on the threads.
+  constexpr std::int64_t kGroup = 64;
+  const std::int64_t columns = norm.columns;
+  const std::int64_t rows = x.numel() / columns;
+  const std::int64_t groups = ceil_div(rows, kGroup);
+  const DenseTensor partial = DenseTensor::empty({groups, 2 * columns}, dtype_of<T>());
+  const auto row_grad = MESHGRAD_BEST_FOR(T, normalize_row_grad);
+  parallel_for(groups, 4 * kGroup * columns, [&](std::int64_t first, std::int64_t last) {
+    Staged<T> upstream(g);
+    Staged<T> input(x);
+    Staged<T> to(dx);
+    std::fill_n(partial.data<T>() + first * 2 * columns, (last - first) * 2 * columns, T(0));
+    for (std::int64_t row = first * kGroup; row < std::min(rows, last * kGroup); ++row) {
+      const std::int64_t at = row * columns;
+      row_grad(norm, upstream.read(at, columns), input.read(at, columns), stats.data<T>() + 2 * row,
+               to.write(at, columns), partial.data<T>() + row / kGroup * 2 * columns);
+      to.commit();
+    }
+  });
+  const DenseTensor sums = DenseTensor::empty({2 * columns}, dtype_of<T>());
+  reduce(ReduceOp::kSum, partial, 1U, sums);
+  if (dscale.defined()) cast(sums.view({columns}), dscale);
+  if (dbias.defined()) cast(sums.view({columns}, columns), dbias);
+}
+
+void check_ids(const Lookup& lookup) {
+  const std::int64_t entries = lookup.table.shape()[0];
+  for (const std::int64_t id : std::span(lookup.ids.data<std::int64_t>(), lookup.ids.numel())) {
+    if (id < 0 || id >= entries) throw_bad_id(lookup.label, id, entries);
+  }
+}
+
+template <class T>
+void embedding_layer_norm_as(const WideNorm<T>& norm, std::span<const Lookup> lookups, Out y) {
+  const std::int64_t columns = norm.columns;
+  const auto normalize = MESHGRAD_BEST_FOR(T, normalize_row);
+  const auto add = MESHGRAD_BEST_FOR(T, add_rows);
+  for (const Lookup& lookup : lookups) check_ids(lookup);
+  parallel_for(y.numel() / columns, 4 * columns, [&](std::int64_t first, std::int64_t last) {
+    std::vector<Staged<T>> tables;
+    for (const Lookup& lookup : lookups) tables.emplace_back(lookup.table);
+    Staged<T> to(y);
+    for (std::int64_t row = first; row < last; ++row) {
+      const auto entry = [&](std::size_t i) {
+        return tables[i].read(lookups[i].ids.data<std::int64_t>()[row] * columns, columns);
+      };
+      T* out = to.write(row * columns, columns);
+      const T* sum = entry(0);
+      for (std::size_t i = 1; i < lookups.size(); ++i) {
+        add(sum, false, entry(i), columns, out);
+        sum = out;
+      }
+      normalize(norm, sum, out);
+      to.commit();
+    }
+  });
+}
+
+template <class T>
+void residual_layer_norm_as(const WideNorm<T>& norm, In product, bool relu, In residual, Out y, Out mean,
+                            Out variance) {
+  const std::int64_t columns = norm.columns;
+  const auto normalize = MESHGRAD_BEST_FOR(T, normalize_row);
+  const auto add = MESHGRAD_BEST_FOR(T, add_rows);
+  parallel_for(y.numel() / columns, 4 * columns, [&](std::int64_t first, std::int64_t last) {
+    Staged<T> products(product);
+    Staged<T> residuals(residual);
+    Staged<T> to(y);
+    Staged<T> means(mean);
+    Staged<T> variances(variance);
+    for (std::int64_t row = first; row < last; ++row) {
+      const std::int64_t at = row * columns;
+      T* out = to.write(at, columns);
+      add(products.read(at, columns), relu, residuals.read(at, columns), columns, out);
+      const Moments<T> moments = normalize(norm, out, out);
+      to.commit();
+      means.set(row, moments.mean);
+      variances.set(row, moments.variance);
+    }
+  });
+}
+
+void layer_norm_on_cpu(const Norm& norm, In x, Out y, Out stats) {
+  visit_wide(x.dtype(), [&]<class T>() { layer_norm_as(WideNorm<T>(norm), x, y, stats); });
+}
+
+void layer_norm_grad_on_cpu(const Norm& norm, In g, In x, In stats, Out dx, Out dscale, Out dbias) {
+  visit_wide(x.dtype(), [&]<class T>() { layer_norm_grad_as(WideNorm<T>(norm), g, x, stats, dx, dscale, dbias); });
+}
+
+void embedding_layer_norm_on_cpu(const Norm& norm, std::span<const Lookup> lookups, Out y) {
+  visit_wide(y.dtype(), [&]<class T>() { embedding_layer_norm_as(WideNorm<T>(norm), lookups, y); });
+}
+
+void residual_layer_norm_on_cpu(const Norm& norm, In product, bool relu, In residual, Out y, Out mean, Out variance) {
+  visit_wide(y.dtype(),
+             [&]<class T>() { residual_layer_norm_as(WideNorm<T>(norm), product, relu, residual, y, mean, variance); });
+}
+
+const bool kAdded = layer_norm.implement(Device::kCpu, layer_norm_on_cpu) &&
+                    layer_norm_grad.implement(Device::kCpu, layer_norm_grad_on_cpu) &&
+                    embedding_layer_norm.implement(Device::kCpu, embedding_layer_norm_on_cpu) &&
+                    residual_layer_norm.implement(Device::kCpu, residual_layer_norm_on_cpu);
+
+}  // namespace
+}  // namespace meshgrad::kernels::cpu
+#endif

@@ -1,0 +1,90 @@
+// The kernels that take the elements along a dim in order: running sums and selection.
+#include <algorithm>
+#include <vector>
+
+#include "meshgrad/kernels/cpu/loop_nest.h"
+#include "meshgrad/kernels/cpu/parallel.h"
+#include "meshgrad/kernels/internal/elementwise_math.h"
+#include "meshgrad/kernels/internal/reduce.h"
+#include "meshgrad/runtime/internal/visit_dtype.h"
+
+namespace meshgrad::kernels::cpu {
+namespace {
+
+template <class T>
+void cumsum_as(const T* x, AroundDim around, bool reverse, T* out) {
+  using Total = std::conditional_t<std::is_integral_v<T>, std::uint64_t, double>;
+  // Neighbouring lines advance together, so that whole cache lines are used.
+  constexpr std::int64_t kStrip = 64;
+  const std::int64_t strips = ceil_div(around.inner, kStrip);
+  const std::int64_t cost = 4 * around.size * std::min(kStrip, around.inner);
+  parallel_for(around.outer * strips, cost, [&](std::int64_t first, std::int64_t last) {
+    for (std::int64_t task = first; task < last; ++task) {
+      const std::int64_t column = task % strips * kStrip;
+      const std::int64_t columns = std::min(kStrip, around.inner - column);
+      Total totals[kStrip];
+      std::fill_n(totals, columns, Total(0));
+      for (std::int64_t step = 0; step < around.size; ++step) {
+        const std::int64_t row = task / strips * around.size + (reverse ? around.size - 1 - step : step);
+        for (std::int64_t i = 0, at = row * around.inner + column; i < columns; ++i, ++at) {
+          totals[i] += static_cast<Total>(x[at]);
+          out[at] = static_cast<T>(totals[i]);
+        }
+      }
+    }
+  });
+}
+
+void cumsum_on_cpu(In x, int dim, bool reverse, Out out) {
+  const auto run = [&]<class T>() { cumsum_as(x.data<T>(), AroundDim(x.shape(), dim), reverse, out.data<T>()); };
+  if (x.dtype() == DType::kInt64) return run.operator()<std::int64_t>();
+  internal::visit_float(x.dtype(), run);
+}
+
+// An integer that sorts as the element does, with NaN last.
+template <class T>
+std::int64_t sort_key(T element) {
+  if constexpr (std::is_integral_v<T>) {
+    return element;
+  } else {
+    const double value = element;
+    if (is_nan(value)) return INT64_MAX;
+    const auto size = std::bit_cast<std::int64_t>(std::fabs(value));
+    return value < 0 ? -size : size;
+  }
+}
+
+// Keys and their indices.
+using Candidates = std::vector<std::pair<std::int64_t, std::int64_t>>;
+
+void sort_best(Candidates& candidates, std::int64_t wanted) {
+  if (wanted > std::ssize(candidates) / 4) return std::sort(candidates.begin(), candidates.end());
+  std::partial_sort(candidates.begin(), candidates.begin() + wanted, candidates.end());
+}
+
+void top_indices_on_cpu(In x, int dim, bool largest, Out out) {
+  if (out.numel() == 0) return;
+  const AroundDim from(x.shape(), dim);
+  const AroundDim to(out.shape(), dim);
+  parallel_for(from.outer * from.inner, 16 * from.size, [&](std::int64_t first, std::int64_t last) {
+    Candidates candidates(from.size);
+    for (std::int64_t line = first; line < last; ++line) {
+      internal::visit_dtype(x.dtype(), [&]<class T>() {
+        const T* elements = x.data<T>() + from.line_start(line);
+        for (std::int64_t i = 0; i < from.size; ++i) {
+          const std::int64_t key = sort_key(elements[i * from.inner]);
+          candidates[i] = {largest ? ~key : key, i};
+        }
+      });
+      sort_best(candidates, to.size);
+      std::int64_t* indices = out.data<std::int64_t>() + to.line_start(line);
+      for (std::int64_t i = 0; i < to.size; ++i) indices[i * to.inner] = candidates[i].second;
+    }
+  });
+}
+
+const bool kAdded =
+    cumsum.implement(Device::kCpu, cumsum_on_cpu) && top_indices.implement(Device::kCpu, top_indices_on_cpu);
+
+}  // namespace
+}  // namespace meshgrad::kernels::cpu

@@ -1,0 +1,62 @@
+#include "meshgrad/kernels/cpu/staging.h"
+
+#include "meshgrad/kernels/internal/copy.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "meshgrad/kernels/cpu/staging.cc"
+#include "meshgrad/kernels/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace meshgrad::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class Half>
+using Lane = std::conditional_t<std::is_same_v<Half, Float16>, hwy::float16_t, hwy::bfloat16_t>;
+
+template <class Half>
+void widen_run(const void* from, float* to, std::int64_t count) {
+  const hn::Rebind<Lane<Half>, Tag<float>> halves;
+  std::int64_t i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+    const auto run = hn::LoadU(halves, static_cast<const Lane<Half>*>(from) + i);
+    hn::StoreU(hn::PromoteTo(Tag<float>(), run), Tag<float>(), to + i);
+  }
+  for (; i < count; ++i) to[i] = static_cast<const Half*>(from)[i];
+}
+
+template <class Half>
+void narrow_run(const float* from, void* to, std::int64_t count) {
+  const hn::Rebind<Lane<Half>, Tag<float>> halves;
+  std::int64_t i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+    hn::StoreU(hn::DemoteTo(halves, hn::LoadU(Tag<float>(), from + i)), halves, static_cast<Lane<Half>*>(to) + i);
+  }
+  for (; i < count; ++i) static_cast<Half*>(to)[i] = Half(from[i]);
+}
+
+}  // namespace
+}  // namespace meshgrad::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace meshgrad::kernels::cpu {
+
+void widen(DType dtype, const void* from, float* to, std::int64_t count) {
+  if (dtype == DType::kFloat16) return MESHGRAD_BEST(widen_run<Float16>)(from, to, count);
+  MESHGRAD_BEST(widen_run<BFloat16>)(from, to, count);
+}
+
+void narrow(const float* from, DType dtype, void* to, std::int64_t count) {
+  if (dtype == DType::kFloat16) return MESHGRAD_BEST(narrow_run<Float16>)(from, to, count);
+  MESHGRAD_BEST(narrow_run<BFloat16>)(from, to, count);
+}
+
+DenseTensor widened(const DenseTensor& tensor) {
+  if (!is_narrow(tensor.dtype())) return tensor;
+  DenseTensor wide = DenseTensor::empty(tensor.shape(), DType::kFloat32);
+  cast(tensor, wide);
+  return wide;
+}
+
+}  // namespace meshgrad::kernels::cpu
+#endif

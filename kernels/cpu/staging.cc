@@ -13,11 +13,16 @@ namespace {
 template <class Half>
 using Lane = std::conditional_t<std::is_same_v<Half, Float16>, hwy::float16_t, hwy::bfloat16_t>;
 
+// Where the CPU cannot convert float16, Highway's stand-in loses infinity and NaN.
+template <class Half>
+constexpr bool kVectorized =
+    std::is_same_v<Half, BFloat16> || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || HWY_ARCH_ARM_A64;
+
 template <class Half>
 void widen_run(const void* from, float* to, std::int64_t count) {
   const hn::Rebind<Lane<Half>, Tag<float>> halves;
   std::int64_t i = 0;
-  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+  for (; kVectorized<Half> && i + kLanes<float> <= count; i += kLanes<float>) {
     const auto run = hn::LoadU(halves, static_cast<const Lane<Half>*>(from) + i);
     hn::StoreU(hn::PromoteTo(Tag<float>(), run), Tag<float>(), to + i);
   }
@@ -28,7 +33,7 @@ template <class Half>
 void narrow_run(const float* from, void* to, std::int64_t count) {
   const hn::Rebind<Lane<Half>, Tag<float>> halves;
   std::int64_t i = 0;
-  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+  for (; kVectorized<Half> && i + kLanes<float> <= count; i += kLanes<float>) {
     hn::StoreU(hn::DemoteTo(halves, hn::LoadU(Tag<float>(), from + i)), halves, static_cast<Lane<Half>*>(to) + i);
   }
   for (; i < count; ++i) static_cast<Half*>(to)[i] = Half(from[i]);

@@ -1,0 +1,181 @@
+#include "meshgrad/kernels/internal/attention.h"
+
+#include <cmath>
+
+#include "kernels/fixture.h"
+
+namespace meshgrad::kernels::test {
+namespace {
+
+// The values of a Heads' tensor, and a gradient of the same layout.
+struct Operand {
+  explicit Operand(const Heads& layout) : heads(layout), x(values(layout.tensor)), grad(x.size()) {}
+
+  std::int64_t at(std::int64_t batch, std::int64_t position, std::int64_t head) const {
+    return ((batch * heads.positions() + position) * heads.heads() + head) * heads.head_stride() + heads.first();
+  }
+
+  Heads heads;
+  Values x;
+  Values grad;
+};
+
+double dot(const double* a, const double* b, std::int64_t count) {
+  double sum = 0;
+  for (std::int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+void add_scaled(double factor, const double* x, std::int64_t count, double* to) {
+  for (std::int64_t i = 0; i < count; ++i) to[i] += factor * x[i];
+}
+
+// Attention and its gradients, a query at a time. Like the kernel, it takes the sum that softmax's gradient subtracts
+// from the output as it was stored.
+struct Expected {
+  Expected(const Attention& attention, In upstream, In stored)
+      : a(attention), q(a.q), k(a.k), v(a.v), g({upstream}), stored_out(values(stored)), out(g.x.size()) {
+    if (a.mask.defined()) mask = values(a.mask);
+    const Shape queries{a.q.batch(), a.q.heads(), a.q.positions()};
+    for (std::int64_t i = 0; i < queries.numel(); ++i) add_query(index_of(i, queries));
+  }
+
+  double kept(const Shape& index) const {
+    if (a.dropout == 0) return 1;
+    std::int64_t element = 0;
+    for (int dim = 0; dim < 4; ++dim) element = element * a.draw.shape[dim] + a.draw.offset[dim] + index[dim];
+    return philox(a.draw.key, element / 4).words[element % 4] < dropout_threshold(a.dropout) ? 0 : 1 / (1 - a.dropout);
+  }
+
+  void add_query(const Shape& query) {
+    const auto [batch, head, position] = std::array{query[0], query[1], query[2]};
+    const std::int64_t key_head = head / (a.q.heads() / a.k.heads());
+    const std::int64_t q_at = q.at(batch, position, head);
+    const std::int64_t g_at = g.at(batch, position, head);
+    Values weights;
+    double total = 0;
+    for (std::int64_t j = 0; j < a.k.positions() && (!a.causal || j <= position + a.query_offset); ++j) {
+      const double bias = mask.empty() ? 0 : mask[position_of({batch, head, position, j}, a.mask.shape())];
+      weights.push_back(std::exp(a.scale * dot(&q.x[q_at], &k.x[k.at(batch, j, key_head)], a.q.size()) + bias));
+      total += weights.back();
+    }
+    lse.push_back(std::log(total));
+    const double delta = dot(&g.x[g_at], &stored_out[g_at], a.v.size());
+    for (std::int64_t j = 0; j < std::ssize(weights) && total > 0; ++j) {
+      const std::int64_t k_at = k.at(batch, j, key_head);
+      const std::int64_t v_at = v.at(batch, j, key_head);
+      const double p = weights[j] / total;
+      const double keep = kept({batch, head, position, j});
+      const double ds = a.scale * p * (keep * dot(&g.x[g_at], &v.x[v_at], a.v.size()) - delta);
+      add_scaled(p * keep, &v.x[v_at], a.v.size(), &out[g_at]);
+      add_scaled(p * keep, &g.x[g_at], a.v.size(), &v.grad[v_at]);
+      add_scaled(ds, &k.x[k_at], a.q.size(), &q.grad[q_at]);
+      add_scaled(ds, &q.x[q_at], a.q.size(), &k.grad[k_at]);
+    }
+  }
+
+  const Attention& a;
+  Operand q, k, v, g;
+  Values mask, stored_out, out, lse;
+};
+
+struct Case {
+  std::int64_t batch, queries, keys, heads, key_heads, size, v_size;
+  bool causal = false;
+  std::int64_t query_offset = 0;
+  Shape mask = {};
+  double dropout = 0;
+};
+
+TEST_P(Kernels, AttentionAndItsGradients) {
+  const Case cases[] = {{2, 5, 7, 4, 2, 9, 19},
+                        {1, 37, 140, 1, 1, 5, 3, true, 103},
+                        {1, 70, 9, 2, 1, 3, 4, true, -35},
+                        {2, 1, 270, 2, 2, 17, 8, true, 260},
+                        {2, 6, 131, 2, 1, 4, 4, false, 0, {2, 1, 6, 131}, 0.3},
+                        {2, 34, 5, 2, 2, 4, 4, true, 0, {1, 2, 1, 5}},
+                        {1, 3, 5, 1, 1, 4, 4, false, 0, {1, 1, 3, 1}, 0.5},
+                        {1, 3, 0, 2, 2, 4, 4},
+                        {1, 0, 3, 2, 2, 4, 4},
+                        {2, 3, 3, 0, 0, 4, 4}};
+  for (const Case& c : cases) {
+    for (const DType dtype : kFloats) {
+      SCOPED_TRACE(testing::Message() << c.queries << " queries, " << c.keys << " keys");
+      Attention a{.q = {random({c.batch, c.queries, c.heads, c.size}, dtype)},
+                  .k = {random({c.batch, c.keys, c.key_heads, c.size}, dtype)},
+                  .v = {random({c.batch, c.keys, c.key_heads, c.v_size}, dtype)},
+                  .scale = 0.4,
+                  .causal = c.causal,
+                  .query_offset = c.query_offset,
+                  .dropout = c.dropout,
+                  .draw = {{3, 4}, {2, 5, 11, c.keys}, {7, 1, 2, 0}}};
+      if (!c.mask.empty()) {
+        // Hides a whole first tile of keys from the first query, or else all of its keys.
+        Values mask = values(random(c.mask, dtype));
+        std::fill_n(mask.begin(), std::min<std::int64_t>(c.mask[3], 129), -kInf);
+        a.mask = tensor(c.mask, dtype, mask);
+      }
+      const DenseTensor g = random({c.batch, c.queries, c.heads, c.v_size}, dtype);
+      const DenseTensor out = blank(g.shape(), dtype);
+      const DenseTensor lse = blank({c.batch, c.heads, c.queries}, wide(dtype));
+      const auto like = [&](const Heads& heads) { return Heads{blank(heads.tensor.shape(), dtype)}; };
+      const auto [dq, dk, dv] = std::array{like(a.q), like(a.k), like(a.v)};
+      attention(a, out, lse);
+      attention_grad(a, g, out, lse, dq, dk, dv);
+      const Expected expected(a, g, out);
+      EXPECT_TRUE(near(out, expected.out, 64));
+      EXPECT_TRUE(near(lse, expected.lse, 64));
+      EXPECT_TRUE(near(dq.tensor, expected.q.grad, 256));
+      EXPECT_TRUE(near(dk.tensor, expected.k.grad, 256));
+      EXPECT_TRUE(near(dv.tensor, expected.v.grad, 256));
+    }
+  }
+}
+
+TEST_P(Kernels, AttentionOnPackedHeads) {
+  const DType dtype = DType::kFloat32;
+  const DenseTensor packed = random({1, 128, 2, 3, 64}, dtype);
+  const Attention a{.q = {packed, 0}, .k = {packed, 1}, .v = {packed, 2}, .scale = 0.125, .causal = true};
+  const DenseTensor g = random({1, 128, 2, 64}, dtype);
+  const DenseTensor out = blank(g.shape(), dtype);
+  const DenseTensor lse = blank({1, 2, 128}, dtype);
+  const DenseTensor grad = blank(packed.shape(), dtype);
+  attention(a, out, lse);
+  attention_grad(a, g, out, lse, {grad, 0}, {grad, 1}, {grad, 2});
+  Expected expected(a, g, out);
+  add_scaled(1, expected.k.grad.data(), packed.numel(), expected.q.grad.data());
+  add_scaled(1, expected.v.grad.data(), packed.numel(), expected.q.grad.data());
+  EXPECT_TRUE(near(out, expected.out, 64));
+  EXPECT_TRUE(near(grad, expected.q.grad, 256));
+}
+
+TEST_P(Kernels, AttentionKeepsANan) {
+  const DType dtype = DType::kFloat32;
+  const DenseTensor finite = random({1, 2, 1, 1}, dtype);
+  const Attention a{.q = {finite}, .k = {tensor(finite.shape(), dtype, {kNan, 1})}, .v = {finite}, .causal = true};
+  const DenseTensor out = blank(finite.shape(), dtype);
+  attention(a, out, blank({1, 1, 2}, dtype));
+  EXPECT_TRUE(equals(out, {kNan, kNan}));
+}
+
+TEST_P(Kernels, RopeTurnsPairsAtLargePositions) {
+  const Shape shape{2, 3, 2, 10};
+  for (const DType dtype : kFloats) {
+    for (const bool inverse : {false, true}) {
+      const DenseTensor x = random(shape, dtype);
+      const Values before = values(x);
+      Values expected(before.size());
+      for (std::int64_t i = 0; i < x.numel(); ++i) {
+        const Shape index = index_of(i, shape);
+        const double angle = (inverse ? -1 : 1) * (100000 + index[1]) * std::pow(500.0, -(index[3] % 5) / 5.0);
+        expected[i] = before[i] * std::cos(angle) + (index[3] < 5 ? -before[i + 5] : before[i - 5]) * std::sin(angle);
+      }
+      const DenseTensor out = blank(shape, dtype);
+      rope(x, 500, 100000, inverse, out);
+      EXPECT_TRUE(near(out, expected));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace meshgrad::kernels::test

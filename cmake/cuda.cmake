@@ -45,14 +45,12 @@ enable_language(CUDA)
 file(GLOB MESHGRAD_CUDA_RUNTIME_SOURCES CONFIGURE_DEPENDS runtime/cuda/*.cc)
 file(GLOB MESHGRAD_CUDA_LIBRARY_CALLS CONFIGURE_DEPENDS kernels/cuda/*.cc)
 file(GLOB MESHGRAD_CUDA_KERNEL_SOURCES CONFIGURE_DEPENDS kernels/cuda/*.cu)
-list(FILTER MESHGRAD_CUDA_LIBRARY_CALLS EXCLUDE REGEX "_cudnn\\.cc$")
-set(MESHGRAD_WITHOUT_CUDNN "${PROJECT_SOURCE_DIR}/kernels/cuda/attention_without_cudnn.cc")
 
 add_library(meshgrad_cuda_runtime_options INTERFACE)
 target_include_directories(meshgrad_cuda_runtime_options INTERFACE "${PROJECT_BINARY_DIR}/include/runtime")
 target_include_directories(meshgrad_cuda_runtime_options SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS}
                            "${NCCL_INCLUDE_DIR}")
-target_link_libraries(meshgrad_cuda_runtime_options INTERFACE meshgrad_warnings)
+target_link_libraries(meshgrad_cuda_runtime_options INTERFACE meshgrad_warnings ${CMAKE_DL_LIBS})
 add_library(meshgrad_cuda_options INTERFACE)
 target_include_directories(meshgrad_cuda_options INTERFACE "${PROJECT_BINARY_DIR}/include/kernels")
 target_link_libraries(meshgrad_cuda_options INTERFACE meshgrad_cuda_runtime_options)
@@ -63,7 +61,7 @@ target_link_libraries(meshgrad_cuda_runtime PRIVATE meshgrad_cuda_runtime_option
 add_library(meshgrad_cuda_library_calls OBJECT ${MESHGRAD_CUDA_LIBRARY_CALLS})
 target_link_libraries(meshgrad_cuda_library_calls PRIVATE meshgrad_cuda_options)
 
-add_library(meshgrad_cuda MODULE ${MESHGRAD_CUDA_KERNEL_SOURCES} "${MESHGRAD_WITHOUT_CUDNN}")
+add_library(meshgrad_cuda MODULE ${MESHGRAD_CUDA_KERNEL_SOURCES})
 set(nvcc_options --expt-relaxed-constexpr -Xptxas=-warn-spills -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
     -Xfatbin=-compress-all)
 if(MESHGRAD_WERROR)
@@ -72,5 +70,21 @@ endif()
 target_compile_options(meshgrad_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 target_link_options(meshgrad_cuda PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)
 target_link_libraries(meshgrad_cuda PRIVATE "$<LINK_ONLY:meshgrad>" meshgrad_cuda_options meshgrad_cuda_runtime
-                      meshgrad_cuda_library_calls CUDA::cudart_static CUDA::cublasLt "${NCCL_LIBRARY}")
+                      meshgrad_cuda_library_calls CUDA::cudart CUDA::cublasLt "${NCCL_LIBRARY}")
 install(TARGETS meshgrad_cuda LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+
+meshgrad_find_nvidia_library(CUDNN cudnn 9)
+find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${CUDNN_FRONTEND_ROOT} $ENV{CUDNN_FRONTEND_ROOT}
+          PATH_SUFFIXES include)
+if(NOT (CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY AND CUDNN_FRONTEND_INCLUDE_DIR))
+  message(STATUS "Attention on a GPU takes the portable path: set CUDNN_ROOT and CUDNN_FRONTEND_ROOT to use cuDNN")
+  return()
+endif()
+add_library(meshgrad_cudnn SHARED kernels/cuda/cudnn/fused_attention.cc)
+target_include_directories(meshgrad_cudnn SYSTEM PRIVATE "${CUDNN_INCLUDE_DIR}" "${CUDNN_FRONTEND_INCLUDE_DIR}")
+target_compile_definitions(meshgrad_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+# It builds each graph once, so its compile time matters more than its speed.
+target_compile_options(meshgrad_cudnn PRIVATE -O0 -fvisibility-inlines-hidden)
+target_link_options(meshgrad_cudnn PRIVATE LINKER:--no-undefined)
+target_link_libraries(meshgrad_cudnn PRIVATE meshgrad_cuda_options CUDA::cudart "${CUDNN_LIBRARY}")
+install(TARGETS meshgrad_cudnn LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")

@@ -24,6 +24,22 @@ environment() {
   echo "$prefix"
 }
 
+# Prints the folder of cuDNN's frontend headers, which NVIDIA ships in a Python wheel. They are optional: without nvcc,
+# or if the download fails, it prints nothing and attention on a GPU takes the portable path.
+cudnn_frontend() {
+  local version=1.18.0 download
+  local folder=$cache/cudnn-frontend-$version
+  if [[ ! -d $folder ]] && { command -v nvcc || [[ -x /usr/local/cuda/bin/nvcc ]]; } >/dev/null; then
+    download=$(mktemp -d "$folder.XXXXXX")
+    # The headers are the same in the wheels for all versions of Python.
+    python -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --retries 1 --dest "$download" \
+      "nvidia-cudnn-frontend==$version" >&2 && python -m zipfile -e "$download"/*.whl "$download/wheel" &&
+      mv -T "$download/wheel" "$folder" || echo "run: building without cuDNN's attention" >&2
+    rm -rf "$download"
+  fi
+  [[ ! -d $folder ]] || echo "$folder"
+}
+
 enter_toolchain() {
   toolchain=$(environment "$root/environment.yml")
   export PATH=$root/build/bin:$toolchain/bin:$PATH

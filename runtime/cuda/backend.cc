@@ -1,9 +1,9 @@
 #include "meshgrad/runtime/cuda/allocator.h"
 #include "meshgrad/runtime/cuda/context.h"
 #include "meshgrad/runtime/cuda/staging.h"
+#include "meshgrad/runtime/cuda/transports.h"
 #include "meshgrad/runtime/cuda/wait.h"
 #include "meshgrad/runtime/internal/device_backend.h"
-#include "meshgrad/runtime/cuda/transports.h"
 
 namespace meshgrad::cuda {
 namespace {

@@ -17,9 +17,11 @@ target_link_options(meshgrad_sanitizers INTERFACE -fsanitize=address,undefined)
 
 file(GLOB doubles CONFIGURE_DEPENDS *.cc)
 set_source_files_properties(${MESHGRAD_CUDA_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
+# Its loops do most of a model's arithmetic.
+set_source_files_properties(cublaslt.cc PROPERTIES COMPILE_OPTIONS -O2)
 
 function(add_host_back_end name)
-  add_library(${name} SHARED ${doubles} ${MESHGRAD_CUDA_KERNEL_SOURCES} "${MESHGRAD_WITHOUT_CUDNN}" ${ARGN})
+  add_library(${name} SHARED ${doubles} ${MESHGRAD_CUDA_KERNEL_SOURCES} ${ARGN})
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
   # cuBLASLt's descriptor calls work without a driver, so those are the real ones. Doubles take the place of the rest.
   target_link_libraries(${name} PRIVATE "$<LINK_ONLY:meshgrad>" meshgrad_cuda_on_host_options MPI::MPI_CXX

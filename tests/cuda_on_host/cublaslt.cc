@@ -86,10 +86,7 @@ bool has_bias(cublasLtMatmulDesc_t operation) {
   return get<cublasLtEpilogue_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS;
 }
 
-// The sizes of all three were checked when the product was queued.
-[[gnu::no_sanitize("address", "undefined"), gnu::optimize("O3")]] void add_product(const double* a, const double* b,
-                                                                                   std::int64_t m, std::int64_t k,
-                                                                                   std::int64_t n, double* sums) {
+void add_product(const double* a, const double* b, std::int64_t m, std::int64_t k, std::int64_t n, double* sums) {
   for (std::int64_t j = 0; j < n; ++j) {
     for (std::int64_t l = 0; l < k; ++l) {
       for (std::int64_t i = 0; i < m; ++i) sums[j * m + i] += a[l * m + i] * b[j * k + l];

@@ -9,8 +9,8 @@
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <utility>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "cuda_on_host/device.h"

@@ -4,10 +4,12 @@ function(meshgrad_add_cuda_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "RANKS" "COMMAND;ENVIRONMENT")
   execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=libasan.so OUTPUT_VARIABLE asan
                   OUTPUT_STRIP_TRAILING_WHITESPACE)
+  # Open MPI's and UCX's memory hooks would patch over ASan's own.
   meshgrad_add_test(${name} RANKS ${test_RANKS} COMMAND env "LD_PRELOAD=${asan}" ${test_COMMAND}
                     ENVIRONMENT "MESHGRAD_CUDA_LIBRARY=$<TARGET_FILE:meshgrad_cuda_sanitized>"
                                 ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0
-                                UBSAN_OPTIONS=print_stacktrace=1 ${test_ENVIRONMENT})
+                                UBSAN_OPTIONS=print_stacktrace=1 OMPI_MCA_memory=^patcher UCX_MEM_EVENTS=no
+                                ${test_ENVIRONMENT})
 endfunction()
 
 # meshgrad_cuda_test_suite(RANKS 1 4 [USES targets...]): like meshgrad_test_suite, for tests of Device::kCuda. The

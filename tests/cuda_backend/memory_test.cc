@@ -1,0 +1,54 @@
+#include "meshgrad/runtime/memory.h"
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <numeric>
+
+#include "cuda_backend/tensors.h"
+#include "meshgrad/kernels/internal/indexing.h"
+#include "meshgrad/kernels/internal/matmul.h"
+#include "support/errors.h"
+
+namespace meshgrad::test {
+namespace {
+
+TEST(CudaMemory, TheSourceOfAnUploadMayChangeAtOnce) {
+  const DenseTensor host = pattern(1001, DType::kInt32, 1);
+  const DenseTensor device = host.to(Device::kCuda).clone();
+  host.copy_from(pattern(1001, DType::kInt32, 2));
+  EXPECT_EQ(values(device), values(pattern(1001, DType::kInt32, 1)));
+}
+
+TEST(CudaMemory, CopiesLongerThanTheStagingPiecesArriveWhole) {
+  const DenseTensor host = DenseTensor::empty({(5 << 20) + 3}, DType::kInt64);
+  std::iota(host.data<std::int64_t>(), host.data<std::int64_t>() + host.numel(), 0);
+  EXPECT_EQ(std::memcmp(host.to(Device::kCuda).to(Device::kCpu).raw_data(), host.raw_data(), host.nbytes()), 0);
+}
+
+TEST(CudaMemory, OutOfMemoryGivesTheAmountsAndIsRecoverable) {
+  const DenseTensor held = DenseTensor::empty({3 << 20}, DType::kUInt8, Device::kCuda);
+  empty_cache(Device::kCuda);
+  EXPECT_ERROR(DenseTensor::empty({std::int64_t{1} << 42}, DType::kUInt8, Device::kCuda),
+               "asked for 4194304.0 MiB with 3.0 MiB in use and 0.0 MiB cached");
+  EXPECT_EQ(memory_stats(Device::kCuda).live_bytes, 3 << 20);
+  EXPECT_EQ(values(pattern(5, DType::kFloat32, 1).to(Device::kCuda)), values(pattern(5, DType::kFloat32, 1)));
+}
+
+TEST(CudaErrors, ABadIdIsThrownOnceByTheNextHostRead) {
+  const DenseTensor ids = DenseTensor::empty({1}, DType::kInt64);
+  *ids.data<std::int64_t>() = 9;
+  const DenseTensor table = pattern(8, DType::kFloat32, 1).view({4, 2}).to(Device::kCuda);
+  const DenseTensor out = DenseTensor::empty({1, 2}, DType::kFloat32, Device::kCuda);
+  kernels::take_rows(table, 0, ids.to(Device::kCuda), {0, 4, "embedding: ids"}, out);
+  EXPECT_ERROR(values(table), "embedding: ids holds 9, which is outside [0, 4)");
+  EXPECT_EQ(values(table), values(pattern(8, DType::kFloat32, 1)));
+}
+
+TEST(CudaErrors, ATensorOnTheWrongDeviceIsRefused) {
+  const DenseTensor host = pattern(1, DType::kFloat32, 1);
+  EXPECT_ERROR(kernels::matmul({1, 1, 1, 1}, host.to(Device::kCuda), host, {}, host.to(Device::kCuda)), "one device");
+}
+
+}  // namespace
+}  // namespace meshgrad::test

@@ -1,0 +1,2 @@
+add_executable(bench_cuda_kernels bench_cuda_kernels.cc)
+target_link_libraries(bench_cuda_kernels PRIVATE meshgrad meshgrad_warnings)

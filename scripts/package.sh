@@ -15,7 +15,8 @@ add_own_files() {
   local file
   while IFS= read -r file; do
     # shellcheck disable=SC2016
-    cmake -DFILE="$file" '-DRPATH=$ORIGIN/../lib:/usr/local/cuda/lib64' -P "$root/scripts/package/set_rpath.cmake"
+    cmake -DFILE="$file" '-DRPATH=$ORIGIN/../lib:/usr/local/cuda/lib64' -P "$root/scripts/package/set_rpath.cmake" \
+      >/dev/null
     strip --strip-unneeded "$file"
   done < <(find "$stage/bin" "$stage/lib" -maxdepth 1 -type f)
   for file in tests/data bench/torch_peer.py docs README.md LICENSE; do

@@ -19,9 +19,13 @@ std::vector<cudaEvent_t>& spare_events() {
 }
 
 bool is_ready(cudaError_t status, const char* what) {
-  if (status == cudaErrorNotReady) return false;
-  check(status, what);
-  return true;
+  if (status != cudaErrorNotReady) {
+    check(status, what);
+    return true;
+  }
+  // The runtime may keep "not ready" as its last error, which the next launch would take for its own.
+  std::ignore = cudaGetLastError();
+  return false;
 }
 
 }  // namespace

@@ -106,7 +106,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*
 // The back end waits by polling a stream, so this is where its work runs.
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   ++host::counters().host_waits;
-  if (!host::run_until(host::checked(stream)->end())) return cudaErrorNotReady;
+  if (!host::run_until(host::checked(stream)->end())) return host::record_error(cudaErrorNotReady);
   return host::record_error(host::streams().fault);
 }
 
@@ -125,4 +125,6 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) { return event->has_passed() ? cudaSuccess : cudaErrorNotReady; }
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return event->has_passed() ? cudaSuccess : host::record_error(cudaErrorNotReady);
+}

@@ -31,7 +31,7 @@ class CudaTraining : public testing::Test {
   void expect_curve(const Job& job, int steps) {
     const json curve = json::parse(std::ifstream(model_ + "/curves.json")).at(job.optimizer);
     const std::string command =
-        text(job.environment, " MESHGRAD_CUDA_ON_HOST_REPORT='", folder_, "/report' timeout 240 ",
+        text(job.environment, " MESHGRAD_CUDA_ON_HOST_REPORT='", folder_, "/report' timeout --foreground 240 ",
              job.ranks > 1 ? text("mpirun -np ", job.ranks) : "", " train_gpt --device=cuda --init='", model_,
              "' --data='", model_, "/text.txt' --val_fraction=0 --metrics='", folder_, "/metrics' ",
              curve.at("flags").get<std::string>(), " --steps=", steps, ' ', job.flags, " >/dev/null");

@@ -15,14 +15,19 @@ struct Loaded {
 };
 
 std::string library_path() {
-  if (const char* chosen = std::getenv("MESHGRAD_CUDA_LIBRARY"); chosen != nullptr && *chosen != '\0') return chosen;
   Dl_info self{};
   const std::string own = dladdr(reinterpret_cast<void*>(&library_path), &self) != 0 ? self.dli_fname : "";
   return own.substr(0, own.rfind('/') + 1) + "libmeshgrad_cuda.so";
 }
 
 Loaded load() {
-  void* library = dlopen(library_path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  const char* chosen = std::getenv("MESHGRAD_CUDA_LIBRARY");
+  const bool is_chosen = chosen != nullptr && *chosen != '\0';
+  // The back end brings in hundreds of megabytes of NVIDIA's libraries, which are of no use without the driver.
+  if (!is_chosen && dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) == nullptr) {
+    return {nullptr, text("NVIDIA's driver could not be loaded (", dlerror(), ')')};
+  }
+  void* library = dlopen(is_chosen ? chosen : library_path().c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "meshgrad_open_cuda_backend") : nullptr;
   if (entry == nullptr) return {nullptr, text("the CUDA back end could not be loaded (", dlerror(), ')')};
   try {

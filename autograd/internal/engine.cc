@@ -1,0 +1,218 @@
+#include "meshgrad/autograd/internal/engine.h"
+
+#include <algorithm>
+
+#include "meshgrad/autograd/internal/buckets.h"
+#include "meshgrad/autograd/internal/builtin_nodes.h"
+#include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/runtime/internal/log.h"
+
+namespace meshgrad::internal {
+namespace {
+
+std::string describe(std::span<const DistTensor> tensors) {
+  std::string result;
+  for (const DistTensor& tensor : tensors)
+    result += text(result.empty() ? "" : ", ", tensor.defined() ? text(tensor) : "none");
+  return result;
+}
+
+void check_gradient(const DistTensor& grad, const Spec& spec, std::string_view source) {
+  const Spec& got = grad.spec();
+  if (&got == &spec) return;
+  if (got.shape() != spec.shape() || got.dtype() != spec.dtype() || got.device() != spec.device() ||
+      got.mesh() != spec.mesh()) {
+    fail(source, " gave the gradient ", got, " for the tensor ", spec, ": they may differ only in placements");
+  }
+}
+
+class Engine {
+ public:
+  explicit Engine(const BackwardPass& pass) : pass_(pass), results_(pass.inputs.size()) {}
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() {
+    for (const Visit& visit : visits_) visit.node->visit = visit.outer_position;
+  }
+
+  TensorList run() {
+    discover();
+    select();
+    for (std::size_t i = 0; i < pass_.outputs.size(); ++i) {
+      const Edge edge = edge_of(pass_.outputs[i]);
+      if (is_wanted(edge)) deliver(edge, pass_.seeds[i], "the seed");
+    }
+    for (const Ordered& next : order_) {
+      Visit& visit = visits_[next.position];
+      if (visit.wanted && !visit.node->is_leaf) process(visit);
+      buckets_.progress();
+    }
+    buckets_.finish();
+    return std::move(results_);
+  }
+
+ private:
+  struct Visit {
+    Node* node;
+    std::size_t outer_position;  // in the pass that this one runs inside
+    std::size_t first_grad;      // in `grads_`
+    int edges_left = 0;
+    bool wanted = false;  // its outputs' gradients are needed
+    bool runs = false;    // and so are some of its inputs'
+    bool is_input = false;
+  };
+  struct Ordered {
+    std::uint64_t sequence;
+    std::size_t position;
+  };
+
+  Visit* find(const Node* node) {
+    return node != nullptr && node->visit < visits_.size() && visits_[node->visit].node == node ? &visits_[node->visit]
+                                                                                                : nullptr;
+  }
+  bool is_wanted(const Edge& edge) {
+    const Visit* visit = find(edge.node.get());
+    return visit != nullptr && visit->wanted;
+  }
+
+  void discover() {
+    // Nothing older than the oldest input can lead to one.
+    std::uint64_t oldest = pass_.inputs.empty() ? 0 : UINT64_MAX;
+    for (const DistTensor& input : pass_.inputs) oldest = std::min(oldest, edge_of(input).node->sequence);
+    std::size_t slots = 0;
+    const auto reach = [&](Node* node) {
+      if (node == nullptr || node->sequence < oldest) return;
+      if (find(node) == nullptr) {
+        order_.push_back({node->sequence, visits_.size()});
+        visits_.push_back({node, std::exchange(node->visit, order_.back().position), slots});
+        slots += node->grad_specs.size();
+      }
+      ++visits_[node->visit].edges_left;
+    };
+    for (const DistTensor& output : pass_.outputs) reach(edge_of(output).node.get());
+    for (std::size_t next = 0; next < visits_.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows
+      for (const Edge& edge : visits_[next].node->edges) reach(edge.node.get());
+    }
+    std::ranges::sort(order_, std::greater(), &Ordered::sequence);
+    grads_.resize(slots);
+  }
+
+  void select() {
+    for (const DistTensor& input : pass_.inputs) {
+      if (Visit* visit = find(edge_of(input).node.get())) visit->is_input = true;
+    }
+    for (auto next = order_.rbegin(); next != order_.rend(); ++next) {
+      Visit& visit = visits_[next->position];
+      visit.runs =
+          pass_.inputs.empty() || std::ranges::any_of(visit.node->edges, [&](const Edge& e) { return is_wanted(e); });
+      visit.wanted = visit.runs || visit.is_input;
+      if (visit.runs && visit.node->released) {
+        fail("backward: an earlier backward already freed what ", visit.node->name(), " saved. Run the forward pass ",
+             "again, or give the earlier call retain_graph");
+      }
+    }
+  }
+
+  // Called once for each wanted edge, with an undefined gradient if there is none.
+  void deliver(const Edge& edge, DistTensor grad, std::string_view source) {
+    Visit& visit = visits_[edge.node->visit];
+    if (grad.defined()) {
+      const Spec& spec = *edge.node->grad_specs[edge.slot];
+      check_gradient(grad, spec, source);
+      DistTensor& sum = grads_[visit.first_grad + edge.slot];
+      sum = sum.defined() ? add_gradients(std::move(sum), std::move(grad), spec) : std::move(grad);
+    }
+    if (--visit.edges_left == 0 && edge.node->is_leaf) finish_leaf(visit);
+  }
+
+  // Shows a finished gradient to hooks and to the caller, who see it in its tensor's layout.
+  void observe(const Visit& visit, int slot, DistTensor& grad) {
+    const Node& node = *visit.node;
+    const Cause cause{"gradient of", node.name()};
+    const Spec& spec = *node.grad_specs[slot];
+    for (const Node::SlotHook& hook : std::vector(node.hooks)) {  // a copy, because a hook may remove itself
+      if (hook.slot != slot) continue;
+      grad = conform(std::move(grad), spec, cause);
+      const Scoped<bool> reduce(modes.keep_partial, false);
+      if (DistTensor replacement = hook.function(grad); replacement.defined()) grad = std::move(replacement);
+      check_gradient(grad, spec, "a gradient hook");
+    }
+    for (std::size_t i = 0; visit.is_input && i < pass_.inputs.size(); ++i) {
+      const Edge& edge = impl_of(pass_.inputs[i]).edge;
+      if (edge.node.get() != &node || edge.slot != slot) continue;
+      if (!pass_.any_layout) grad = conform(std::move(grad), spec, cause);
+      results_[i] = grad;
+    }
+  }
+
+  void finish_leaf(const Visit& visit) {
+    DistTensor grad = std::move(grads_[visit.first_grad]);
+    if (!grad.defined()) return;
+    observe(visit, 0, grad);
+    if (!pass_.inputs.empty()) return;
+    auto& leaf = static_cast<Leaf&>(*visit.node);
+    const Spec& spec = *leaf.grad_specs[0];
+    const SpecRef pending = keeping_partial(spec, grad.spec(), modes.grad ? 0 : data_of(spec.mesh()).long_axes);
+    grad = conform(std::move(grad), *pending, {"gradient of", "a leaf"});
+    if (pending.get() != &spec) return buckets_.add(leaf, std::move(grad));
+    if (!is_sole_owner(grad) || (grad.requires_grad() && !modes.grad)) {
+      grad = attached(make_tensor(pending, grad.local().clone()), modes.grad ? edge_of(grad) : Edge());
+    }
+    leaf.accumulate(std::move(grad));
+  }
+
+  // Lays out the node's gradients as it wants them. False if it has none.
+  bool prepare(const Visit& visit, std::span<DistTensor> grads) {
+    const Node& node = *visit.node;
+    bool any = false;
+    for (int slot = 0; slot < std::ssize(grads); ++slot) {
+      DistTensor& grad = grads[slot];
+      if (!grad.defined()) continue;
+      any = true;
+      if (visit.is_input || !node.hooks.empty()) observe(visit, slot, grad);
+      const Spec& spec = *node.grad_specs[slot];
+      if (!visit.runs || node.takes_any_layout || &grad.spec() == &spec) continue;
+      const SpecRef wanted = keeping_partial(spec, grad.spec(), node.partial_axes);
+      grad = conform(std::move(grad), *wanted, {"gradient of", node.name()});
+    }
+    return any;
+  }
+
+  void process(const Visit& visit) {
+    Node& node = *visit.node;
+    const std::span<DistTensor> grads(grads_.data() + visit.first_grad, node.grad_specs.size());
+    SmallVector<bool, 8> wanted;
+    for (const Edge& edge : node.edges) wanted.push_back(is_wanted(edge));
+    const bool runs = prepare(visit, grads) && visit.runs;
+    TensorList results = runs ? node.backward(grads, wanted) : TensorList();
+    if (runs) MESHGRAD_VLOG(3, "backward ", node.name(), '(', describe(grads), ") -> ", describe(results));
+    if (results.size() > node.edges.size()) {
+      fail(node.name(), " gave ", results.size(), " gradients for ", node.edges.size(), " inputs");
+    }
+    results.resize(node.edges.size());
+    for (DistTensor& grad : grads) grad = {};
+    if (visit.runs && !pass_.retain_graph) node.release();
+    for (std::size_t i = 0; i < node.edges.size(); ++i) {
+      if (!wanted[i]) results[i] = {};
+    }
+    for (std::size_t i = 0; i < node.edges.size(); ++i) {
+      if (wanted[i]) deliver(node.edges[i], std::move(results[i]), node.name());
+    }
+  }
+
+  const BackwardPass& pass_;
+  std::vector<Visit> visits_;
+  std::vector<Ordered> order_;
+  std::vector<DistTensor> grads_;
+  GradientBuckets buckets_;
+  TensorList results_;
+};
+
+}  // namespace
+
+TensorList run_backward(const BackwardPass& pass) {
+  const Scoped<Modes> scoped(modes, {.grad = pass.create_graph, .keep_partial = true, .in_backward = true});
+  return Engine(pass).run();
+}
+
+}  // namespace meshgrad::internal

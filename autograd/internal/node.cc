@@ -1,0 +1,80 @@
+#include "meshgrad/autograd/internal/node.h"
+
+#include "meshgrad/autograd/internal/builtin_nodes.h"
+#include "meshgrad/autograd/internal/modes.h"
+
+namespace meshgrad::internal {
+namespace {
+
+constinit std::uint64_t last_sequence = 0;
+// The nodes that the outermost running destructor has still to drop.
+constinit SmallVector<Ref<Node>, 8>* doomed = nullptr;
+
+}  // namespace
+
+constinit Modes modes;
+
+Node::Node() : sequence(++last_sequence) {}
+
+Node::~Node() {
+  SmallVector<Ref<Node>, 8> own;
+  const Scoped<decltype(doomed)> scoped(doomed, doomed != nullptr ? doomed : &own);
+  for (Edge& edge : edges) {
+    if (edge.node) doomed->push_back(std::move(edge.node));
+  }
+  while (!own.empty()) {
+    const Ref<Node> next = std::move(own.back());
+    own.pop_back();
+  }
+}
+
+void Node::add_input(const DistTensor& input) {
+  edges.push_back(edge_of(input));
+  // A leaf's node is made on first use, which is after this one was.
+  if (edges.back().node && edges.back().node->sequence > sequence) sequence = ++last_sequence;
+}
+
+void Node::add_output(const DistTensor& output, SpecRef grad_spec) {
+  TensorImpl& impl = impl_of(output);
+  impl.edge = {Ref<Node>(this), static_cast<int>(grad_specs.size())};
+  impl.requires_grad = true;
+  impl.is_leaf = false;
+  grad_specs.push_back(std::move(grad_spec));
+}
+
+void Node::let_partial_through() {
+  partial_axes = ~AxisSet{0};
+  for (const Edge& edge : edges) {
+    if (edge.node) partial_axes &= edge.node->partial_axes & replicated_axes(*edge.node->grad_specs[edge.slot]);
+  }
+}
+
+Leaf::Leaf(const Spec& spec) {
+  grad_specs.push_back(without_partial(spec));
+  partial_axes = ~AxisSet{0};
+  is_leaf = true;
+}
+
+void Leaf::accumulate(DistTensor addend) {
+  grad = grad.defined() ? add_gradients(std::move(grad), std::move(addend), *grad_specs[0]) : std::move(addend);
+}
+
+Edge edge_of(const DistTensor& tensor) {
+  TensorImpl& impl = impl_of(tensor);
+  if (!impl.requires_grad) return {};
+  if (!impl.edge.node) impl.edge.node = Ref<Node>(new Leaf(*impl.spec));
+  return impl.edge;
+}
+
+DistTensor attached(const DistTensor& tensor, const Edge& edge) {
+  DistTensor result = detached(tensor);
+  if (edge.node) {
+    TensorImpl& impl = impl_of(result);
+    impl.edge = edge;
+    impl.requires_grad = true;
+    impl.is_leaf = false;
+  }
+  return result;
+}
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,31 @@
+#include "meshgrad/autograd/internal/saved_tensor.h"
+
+#include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/runtime/internal/fail.h"
+
+namespace meshgrad::internal {
+
+SavedTensor::SavedTensor(const DistTensor& tensor) : version_(storage_of(tensor.local()).version) {
+  if (modes.store == nullptr) {
+    tensor_ = tensor;
+  } else {
+    store_ = Ref<SavedTensorStore>(modes.store);
+    ticket_ = store_->put(tensor);
+  }
+}
+
+DistTensor SavedTensor::get(std::string_view op) const {
+  DistTensor tensor = store_ ? store_->get(ticket_) : tensor_;
+  if (storage_of(tensor.local()).version != version_) {
+    fail(op, ": ", tensor, ", which it saved for backward, has been changed since. Call backward before the ",
+         "optimizer's step, or run the forward pass again");
+  }
+  return tensor;
+}
+
+void SavedTensor::release() {
+  if (store_) store_->drop(ticket_);
+  *this = {};
+}
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,163 @@
+#include "meshgrad/dist_tensor/mesh.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <set>
+
+#include "meshgrad/dist_tensor/internal/mesh_data.h"
+#include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/log.h"
+#include "meshgrad/runtime/runtime.h"
+
+namespace meshgrad {
+namespace {
+
+using internal::Communicator;
+using internal::fail;
+using internal::MeshData;
+
+std::string describe(const std::vector<MeshAxis>& axes) {
+  return absl::StrJoin(axes, ",", [](std::string* out, const MeshAxis& axis) {
+    out->append(axis.name + ':' + std::to_string(axis.size));
+  });
+}
+
+std::vector<int> all_ranks() {
+  std::vector<int> ranks(world_size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+void check(const std::vector<MeshAxis>& axes, const std::vector<int>& ranks) {
+  if (axes.empty() || axes.size() > Mesh::kMaxAxes) fail("a mesh needs 1 to ", Mesh::kMaxAxes, " axes");
+  std::set<std::string> names;
+  double needed = 1;
+  for (const MeshAxis& axis : axes) {
+    if (axis.name.empty() || !names.insert(axis.name).second) {
+      fail("the mesh ", describe(axes), " needs a different name for each axis");
+    }
+    if (axis.size < 1) fail("the mesh ", describe(axes), " needs a size of at least 1 for each axis");
+    needed *= axis.size;
+  }
+  if (needed != static_cast<double>(ranks.size())) {
+    fail("the mesh ", describe(axes), " needs ", needed, " ranks but has ", ranks.size(),
+         ": change the mesh, or the count given to mpirun -np");
+  }
+  std::set<int> seen;
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= world_size())
+      fail("a mesh names rank ", rank, ", but the job has ", world_size(), " ranks");
+    if (!seen.insert(rank).second) fail("a mesh names rank ", rank, " twice");
+  }
+}
+
+void join(MeshData& mesh) {
+  mesh.coordinate = mesh.coordinate_of(mesh.index);
+  mesh.whole_group = &Communicator::of(mesh.ranks);
+  auto stride = static_cast<int>(mesh.ranks.size());
+  for (std::size_t axis = 0; axis < mesh.axes.size(); ++axis) {
+    stride /= mesh.axes[axis].size;
+    std::vector<int> line(mesh.axes[axis].size);
+    for (int i = 0; i < std::ssize(line); ++i) line[i] = mesh.ranks[mesh.index + (i - mesh.coordinate[axis]) * stride];
+    mesh.axis_groups.push_back(&Communicator::of(line));
+  }
+}
+
+const MeshData* intern(const std::vector<MeshAxis>& axes, const std::vector<int>& ranks) {
+  static auto* const meshes = new std::deque<MeshData>;
+  for (const MeshData& known : *meshes) {
+    if (known.axes == axes && known.ranks == ranks) return &known;
+  }
+  MeshData mesh{.axes = axes, .ranks = ranks};
+  for (int axis = 0; axis < std::ssize(axes); ++axis) {
+    if (axes[axis].size > 1) mesh.long_axes |= internal::axis_bit(axis);
+  }
+  if (const auto found = std::ranges::find(ranks, world_rank()); found != ranks.end()) {
+    mesh.index = static_cast<int>(found - ranks.begin());
+    join(mesh);
+  }
+  if (!axes.empty()) {
+    MESHGRAD_VLOG(1, "mesh ", describe(axes), " on ranks ", absl::StrJoin(ranks, ","), "; this rank is ",
+                  mesh.index < 0 ? "outside it" : "at (" + absl::StrJoin(mesh.coordinate, ",") + ")");
+  }
+  return &meshes->emplace_back(std::move(mesh));
+}
+
+}  // namespace
+
+std::vector<int> MeshData::coordinate_of(int index) const {
+  std::vector<int> result(axes.size());
+  for (auto axis = std::ssize(axes) - 1; axis >= 0; --axis) {
+    result[axis] = index % axes[axis].size;
+    index /= axes[axis].size;
+  }
+  return result;
+}
+
+std::vector<Communicator*> internal::reduction_groups(const Mesh& mesh, AxisSet axes) {
+  const MeshData& data = data_of(mesh);
+  axes &= data.long_axes;
+  if (axes != 0 && axes == data.long_axes) return {data.whole_group};
+  std::vector<Communicator*> groups;
+  for (int axis = 0; axis < mesh.num_axes(); ++axis) {
+    if ((axes & axis_bit(axis)) != 0) groups.push_back(data.axis_groups[axis]);
+  }
+  return groups;
+}
+
+Mesh::Mesh(const std::vector<MeshAxis>& axes) : Mesh(axes, all_ranks()) {}
+
+Mesh::Mesh(const std::vector<MeshAxis>& axes, const std::vector<int>& ranks) {
+  check(axes, ranks);
+  data_ = intern(axes, ranks);
+}
+
+Mesh Mesh::local() {
+  static const MeshData* const data = intern({}, {world_rank()});
+  Mesh mesh;
+  mesh.data_ = data;
+  return mesh;
+}
+
+const std::vector<MeshAxis>& Mesh::axes() const { return data_->axes; }
+const std::vector<int>& Mesh::ranks() const { return data_->ranks; }
+bool Mesh::contains_this_rank() const { return data_->index >= 0; }
+
+bool Mesh::has_axis(std::string_view name) const { return std::ranges::count(axes(), name, &MeshAxis::name) > 0; }
+
+int Mesh::axis(std::string_view name) const {
+  if (!has_axis(name)) fail("the mesh ", *this, " has no axis \"", name, '"');
+  return static_cast<int>(std::ranges::find(axes(), name, &MeshAxis::name) - axes().begin());
+}
+
+const std::vector<int>& Mesh::coordinate() const {
+  if (!contains_this_rank()) fail("rank ", world_rank(), " has no coordinate in the mesh ", *this);
+  return data_->coordinate;
+}
+
+std::vector<MeshAxis> parse_mesh_axes(std::string_view text) {
+  std::vector<MeshAxis> axes;
+  for (const std::string_view item : absl::StrSplit(text, ',')) {
+    const std::vector<std::string_view> halves = absl::StrSplit(item, ':');
+    MeshAxis axis{std::string(absl::StripAsciiWhitespace(halves[0]))};
+    if (halves.size() != 2 || axis.name.empty() || !absl::SimpleAtoi(halves[1], &axis.size) || axis.size < 1) {
+      fail("cannot read the mesh \"", text, "\": write each axis as name:size, as in dp:2,tp:4");
+    }
+    axes.push_back(std::move(axis));
+  }
+  return axes;
+}
+
+std::ostream& operator<<(std::ostream& out, const Mesh& mesh) {
+  out << (mesh.num_axes() == 0 ? "local" : describe(mesh.axes()));
+  if (mesh.ranks() != all_ranks()) out << " on ranks " << absl::StrJoin(mesh.ranks(), ",");
+  return out;
+}
+
+}  // namespace meshgrad

@@ -1,0 +1,93 @@
+#include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/eager/internal/op_node.h"
+#include "meshgrad/reshard/internal/executor.h"
+#include "meshgrad/runtime/internal/log.h"
+
+namespace meshgrad::internal {
+namespace {
+
+using Inputs = std::span<const DistTensor* const>;
+using Pointers = SmallVector<const DistTensor*, 8>;
+
+Pointers pointers_to(std::span<const DistTensor> tensors) {
+  Pointers pointers;
+  for (const DistTensor& tensor : tensors) pointers.push_back(&tensor);
+  return pointers;
+}
+
+// The inputs in the layouts that the kernel wants. They need no nodes: the op's edges lead to the originals.
+TensorList moved_inputs(std::string_view op, const OpPlan& plan, Inputs given) {
+  if (modes.strict && plan.implicit_reshard >= 0) {
+    const ReshardPlan& move = plan.inputs[plan.implicit_reshard].move;
+    fail(op, ": StrictLayouts forbids the implicit reshard of input ", plan.implicit_reshard, " from ", *move.from,
+         " to ", move.to->dist_attr(), "; call reshard on it first");
+  }
+  TensorList moved;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    const ReshardPlan& move = plan.inputs[i].move;
+    if (move.from == move.to) {
+      moved.push_back(*given[i]);
+    } else if (plan.inputs[i].layout_only) {
+      moved.push_back(make_tensor(move.to, {}));
+    } else {
+      moved.push_back(make_tensor(move.to, execute(move, given[i]->local(), {"input of", op})));
+    }
+  }
+  return moved;
+}
+
+void run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, Inputs used, std::span<DistTensor> outputs) {
+  const OpType& type = call.type;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const SpecRef& spec = plan->outputs[i].move.from;
+    outputs[i] =
+        make_tensor(spec, type.run != nullptr ? allocate_shard(*spec) : used[0]->local().view(spec->local_box().size));
+  }
+  if (type.run != nullptr && plan->is_member) type.run(call.op, Launch(used, outputs));
+  MESHGRAD_VLOG(3, modes.in_backward ? "  " : "forward ", type.name, '(', describe(used), ") -> ",
+                describe(pointers_to(outputs)));
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const ReshardPlan& move = plan->outputs[i].move;
+    if (move.from == move.to) continue;
+    TensorImpl& output = impl_of(outputs[i]);
+    output.local = execute(move, std::move(output.local), {"output of", type.name});
+    output.spec = move.to;
+  }
+  if (!modes.grad || !plan->has_gradient) return;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i]->requires_grad() && !plan->inputs[i].layout_only) {
+      make_ref<OpNode>(call, plan, given, used)->adopt(outputs);
+      return;
+    }
+  }
+}
+
+void move_and_run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, std::span<DistTensor> outputs) {
+  if (!plan->moves_inputs) return run(call, plan, given, given, outputs);
+  const TensorList moved = moved_inputs(call.type.name, *plan, given);
+  run(call, plan, given, pointers_to(moved), outputs);
+}
+
+}  // namespace
+
+DistTensor dispatch_one(const OpCall& call, Inputs inputs) {
+  const Ref<OpPlan> plan = find_plan(call, inputs);
+  if (plan->outputs.size() != 1)
+    fail(call.type.name, " has ", plan->outputs.size(), " outputs: call it with apply_all");
+  DistTensor output;
+  move_and_run(call, plan, inputs, {&output, 1});
+  return output;
+}
+
+void check_list(const OpCall& call, std::span<const DistTensor> inputs) { find_plan(call, pointers_to(inputs)); }
+
+TensorList dispatch_list(const OpCall& call, std::span<const DistTensor> inputs) {
+  if (inputs.empty()) fail(call.type.name, ": it needs at least one tensor");
+  const Pointers pointers = pointers_to(inputs);
+  const Ref<OpPlan> plan = find_plan(call, pointers);
+  TensorList outputs(plan->outputs.size());
+  move_and_run(call, plan, pointers, outputs);
+  return outputs;
+}
+
+}  // namespace meshgrad::internal

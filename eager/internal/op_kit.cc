@@ -1,0 +1,81 @@
+#include "meshgrad/eager/internal/op_kit.h"
+
+#include <algorithm>
+
+#include "meshgrad/autograd/internal/builtin_nodes.h"
+
+namespace meshgrad::internal {
+namespace {
+
+int kind_of(DType dtype) { return is_floating_point(dtype) ? 2 : int{dtype != DType::kBool}; }
+
+DistTensor reshard_input(std::string_view op, const DistTensor& x, const Spec& to) {
+  if (modes.strict && &x.spec() != &to) {
+    fail(op, ": StrictLayouts forbids the implicit reshard of ", x, " to ", to.dist_attr(),
+         "; call reshard on it first");
+  }
+  return conform(x, to, {"input of", op});
+}
+
+}  // namespace
+
+Shape wrap_permutation(const Shape& dims, int ndim, std::string_view op) {
+  Shape order;
+  DimSet seen = 0;
+  for (const std::int64_t dim : dims) {
+    order.push_back(wrap_dim(dim, ndim, op));
+    seen |= dim_bit(static_cast<int>(order.back()));
+  }
+  if (dims.ndim() != ndim || seen != dim_bit(ndim) - 1) fail(op, ": ", dims, " must name each of ", ndim, " dims once");
+  return order;
+}
+
+Shape inverse_permutation(const Shape& order) {
+  Shape inverse = order;
+  for (int dim = 0; dim < order.ndim(); ++dim) inverse[static_cast<int>(order[dim])] = dim;
+  return inverse;
+}
+
+Shape permuted(const Shape& values, const Shape& order) {
+  Shape result;
+  for (const std::int64_t dim : order) result.push_back(values[static_cast<int>(dim)]);
+  return result;
+}
+
+void require_float(Specs in, int first) {
+  if (!is_floating_point(in[first].dtype())) fail("it needs floats, not ", in[first].dtype());
+  for (int i = first + 1; i < in.size(); ++i) {
+    if (in[i].dtype() != in[first].dtype()) {
+      fail("its inputs must have one dtype, but there are ", in[first].dtype(), " and ", in[i].dtype(), "; cast one");
+    }
+  }
+}
+
+DType result_type(const DistTensor& a, const DistTensor& b) {
+  if ((a.ndim() == 0) == (b.ndim() == 0)) return promote_types(a.dtype(), b.dtype());
+  const DType strong = a.ndim() == 0 ? b.dtype() : a.dtype();
+  const DType weak = a.ndim() == 0 ? a.dtype() : b.dtype();
+  return kind_of(weak) > kind_of(strong) ? weak : strong;
+}
+
+DType result_type(const DistTensor& a, Scalar b) {
+  if (kind_of(b.dtype()) <= kind_of(a.dtype())) return a.dtype();
+  return is_floating_point(b.dtype()) ? DType::kFloat32 : DType::kInt64;
+}
+
+DistTensor settled(std::string_view op, const DistTensor& x) {
+  return reshard_input(op, x, *without_partial(x.spec()));
+}
+
+DistTensor with_whole_dim(std::string_view op, const DistTensor& x, int dim) {
+  Placements placements = x.placements();
+  std::ranges::replace(placements, Placement(Shard(dim)), Replicate());
+  return reshard_input(op, x, *with_placements(x.spec(), std::move(placements)));
+}
+
+DistTensor as_ids(const DistTensor& ids, std::string_view label) {
+  if (kind_of(ids.dtype()) != 1) fail(label, " must be integers, but they are ", ids);
+  return cast(ids, DType::kInt64);
+}
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,123 @@
+#include "meshgrad/eager/ops/indexing.h"
+
+#include "meshgrad/eager/internal/op_kit.h"
+#include "meshgrad/kernels/internal/indexing.h"
+
+namespace meshgrad {
+namespace {
+
+using internal::fail;
+
+enum class Lookup : std::uint8_t { kEmbedding, kIndexSelect, kGather };
+
+constexpr std::string_view kNames[] = {"embedding", "index_select", "gather"};
+constexpr std::string_view kGradNames[] = {"embedding_backward", "index_select_backward", "gather_backward"};
+constexpr const char* kLabels[] = {"embedding: ids", "index_select: index", "gather: index"};
+
+struct LookupKey {
+  int dim;
+};
+
+// The table's dim d has factor d. The result has those, but the ids' own in place of the looked-up dim.
+struct Factors {
+  Factors(Lookup kind, int dim, const Shape& table_shape, const Shape& ids_shape)
+      : table(Rule::factors(0, table_shape.ndim())),
+        own(Rule::factors(Shape::kMaxDims, kind == Lookup::kGather ? 1 : ids_shape.ndim())),
+        result(table.slice(0, dim).append(own).append(table.slice(dim + 1, table.ndim()))),
+        ids(kind == Lookup::kGather ? result : own),
+        result_shape(kind == Lookup::kGather ? ids_shape
+                                             : table_shape.slice(0, dim).append(ids_shape).append(
+                                                   table_shape.slice(dim + 1, table.ndim()))) {}
+
+  Shape table;
+  Shape own;
+  Shape result;
+  Shape ids;
+  Shape result_shape;
+};
+
+kernels::IdRange range_of(Lookup kind, const Spec& table, int dim) {
+  return {table.local_box().offset[dim], table.shape()[dim], kLabels[static_cast<int>(kind)]};
+}
+
+// Inputs: the ids and the table.
+template <Lookup kKind>
+struct LookupOp {
+  static constexpr std::string_view kName = kNames[static_cast<int>(kKind)];
+  static constexpr OpTraits kTraits{.saved_inputs = 1, .saved_outputs = 0, .passes_partial_grad = true};
+  LookupKey key;
+
+  static Rule rule(const LookupKey& key, Specs in) {
+    const Factors factors(kKind, key.dim, in[1].shape(), in[0].shape());
+    return Rule(in)
+        .input(0, factors.ids)
+        .input(1, factors.table)
+        .output(in[1].dtype(), factors.result_shape, factors.result)
+        .reduces(0, key.dim)
+        .linear_in({1});
+  }
+  void run(const Launch& launch) const {
+    const auto& kernel = kKind == Lookup::kGather ? kernels::gather : kernels::take_rows;
+    kernel(launch.in(1), key.dim, launch.in(0), range_of(kKind, launch.in_spec(1), key.dim), launch.out(0));
+  }
+  Grads grad(const GradContext& ctx) const;
+};
+
+// Inputs: the result's gradient, the ids, and the table's layout.
+template <Lookup kKind>
+struct LookupGradOp {
+  static constexpr std::string_view kName = kGradNames[static_cast<int>(kKind)];
+  static constexpr OpTraits kTraits{.saved_inputs = 2, .saved_outputs = 0};
+  LookupKey key;
+
+  static Rule rule(const LookupKey& key, Specs in) {
+    const Factors factors(kKind, key.dim, in[2].shape(), in[1].shape());
+    Rule rule = Rule(in).input(0, factors.result).input(1, factors.ids).input(2, factors.table).layout_only(2);
+    rule.output(in[0].dtype(), in[2].shape(), factors.table).linear_in({0});
+    for (const std::int64_t factor : factors.own) rule.reduces(0, static_cast<int>(factor));
+    return rule;
+  }
+  void run(const Launch& launch) const {
+    const auto& kernel = kKind == Lookup::kGather ? kernels::scatter_add : kernels::put_rows;
+    kernel(launch.in(0), key.dim, launch.in(1), range_of(kKind, launch.out_spec(0), key.dim), launch.out(0));
+  }
+  Grads grad(const GradContext& ctx) const { return {apply(LookupOp<kKind>{key}, ctx.input(1), ctx.grad(0))}; }
+};
+
+template <Lookup kKind>
+Grads LookupOp<kKind>::grad(const GradContext& ctx) const {
+  return {{}, apply(LookupGradOp<kKind>{key}, ctx.grad(0), ctx.input(0), ctx.input_layout(1))};
+}
+
+template <Lookup kKind>
+DistTensor look_up(const DistTensor& table, int dim, const DistTensor& ids) {
+  return apply(LookupOp<kKind>{{dim}}, internal::as_ids(ids, kLabels[static_cast<int>(kKind)]), table);
+}
+
+}  // namespace
+
+DistTensor embedding(const DistTensor& ids, const DistTensor& table) {
+  if (table.ndim() != 2) fail("embedding: the table must have 2 dims, but it is ", table);
+  return look_up<Lookup::kEmbedding>(table, 0, ids);
+}
+
+DistTensor index_select(const DistTensor& x, int dim, const DistTensor& index) {
+  if (index.ndim() > 1) fail("index_select: the index must have 1 dim, but it is ", index);
+  dim = internal::wrap_dim(dim, x.ndim(), "index_select");
+  return look_up<Lookup::kIndexSelect>(x, dim, index.ndim() == 0 ? reshape(index, {1}) : index);
+}
+
+DistTensor gather(const DistTensor& x, int dim, const DistTensor& index) {
+  dim = internal::wrap_dim(dim, x.ndim(), "gather");
+  if (index.ndim() != x.ndim()) fail("gather: the index ", index, " must have as many dims as ", x);
+  DistTensor reached = x;
+  for (int other = 0; other < x.ndim(); ++other) {
+    if (other == dim) continue;
+    if (index.shape()[other] > x.shape()[other])
+      fail("gather: dim ", other, " of the index ", index, " exceeds that of ", x);
+    reached = slice(reached, other, 0, index.shape()[other]);
+  }
+  return look_up<Lookup::kGather>(reached, dim, index);
+}
+
+}  // namespace meshgrad

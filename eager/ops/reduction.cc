@@ -1,0 +1,224 @@
+#include <algorithm>
+#include <cmath>
+
+#include "meshgrad/eager/internal/op_kit.h"
+#include "meshgrad/eager/ops/indexing.h"
+#include "meshgrad/kernels/internal/reduce.h"
+
+namespace meshgrad {
+namespace {
+
+using internal::dim_bit;
+using internal::DimSet;
+using internal::fail;
+using internal::reduce_dims;
+using internal::settled;
+
+struct ReduceKey {
+  DimSet dims;
+  DimSet kept;
+  DType dtype;
+};
+
+Rule reduce_rule(ReduceOp op, const ReduceKey& key, Specs in) {
+  Shape shape;
+  Shape factors;
+  for (int dim = 0; dim < in[0].ndim(); ++dim) {
+    const bool reduced = (key.dims & dim_bit(dim)) != 0;
+    if (reduced && op != ReduceOp::kSum && in[0].shape()[dim] == 0) fail("dim ", dim, " is empty");
+    if (reduced && (key.kept & dim_bit(dim)) == 0) continue;
+    shape.push_back(reduced ? 1 : in[0].shape()[dim]);
+    factors.push_back(reduced ? Rule::kWhole : dim);
+  }
+  Rule rule = Rule(in).input(0, Rule::factors(0, in[0].ndim())).output(key.dtype, shape, factors);
+  for (int dim = 0; dim < in[0].ndim(); ++dim) {
+    if ((key.dims & dim_bit(dim)) != 0) rule.reduces(0, dim, op);
+  }
+  return op == ReduceOp::kSum ? rule.linear_in({0}) : rule;
+}
+
+template <ReduceOp kOp>
+struct ReduceDimsOp {
+  static constexpr bool kSums = kOp == ReduceOp::kSum;
+  static constexpr std::string_view kName = kSums ? "sum" : (kOp == ReduceOp::kMax ? "amax" : "amin");
+  static constexpr OpTraits kTraits = kSums ? internal::kSavesNothing : OpTraits();
+  ReduceKey key;
+
+  static Rule rule(const ReduceKey& key, Specs in) { return reduce_rule(kOp, key, in); }
+  void run(const Launch& launch) const { kernels::reduce(kOp, launch.in(0), key.dims, launch.out(0)); }
+  Grads grad(const GradContext& ctx) const {
+    const DistTensor layout = ctx.input_layout(0);
+    const auto spread = [&](const DistTensor& x) { return internal::expand_like(x, layout, key.dims & ~key.kept); };
+    if (kSums) return {spread(cast(ctx.grad(0), layout.dtype()))};
+    const DistTensor best = detach(ctx.input(0)) == spread(detach(ctx.output(0)));
+    const DistTensor ties = reduce_dims(ReduceOp::kSum, cast(best, DType::kInt64), key.dims, key.kept, DType::kInt64);
+    return {where(best, spread(ctx.grad(0) / cast(ties, key.dtype)), 0)};
+  }
+};
+
+struct CumsumOp {
+  static constexpr std::string_view kName = "cumsum";
+  static constexpr OpTraits kTraits = internal::kSavesNothing;
+  struct Key {
+    int dim;
+  } key;
+  bool reverse;
+
+  static Rule rule(const Key& key, Specs in) { return Rule::pointwise(in).keep_whole(key.dim).linear_in({0}); }
+  void run(const Launch& launch) const { kernels::cumsum(launch.in(0), key.dim, reverse, launch.out(0)); }
+  Grads grad(const GradContext& ctx) const { return {apply(CumsumOp{key, !reverse}, ctx.grad(0))}; }
+};
+
+struct TopIndicesOp {
+  static constexpr std::string_view kName = "topk";
+  struct Key {
+    std::int64_t k;
+    std::int64_t dim;
+  } key;
+  bool largest;
+
+  static Rule rule(const Key& key, Specs in) {
+    const auto dim = static_cast<int>(key.dim);
+    if (key.k < 0 || key.k > in[0].shape()[dim])
+      fail("cannot take ", key.k, " of the ", in[0].shape()[dim], " along dim ", dim);
+    const Shape factors = Rule::factors(0, in[0].ndim()).with(dim, Rule::kWhole);
+    return Rule(in).input(0, factors).output(DType::kInt64, in[0].shape().with(dim, key.k), factors);
+  }
+  void run(const Launch& launch) const {
+    kernels::top_indices(launch.in(0), static_cast<int>(key.dim), largest, launch.out(0));
+  }
+};
+
+// The dims that a call names, and what follows from them.
+struct Reduced {
+  Reduced(std::string_view op, const DistTensor& x, const Dims& given, bool keepdim) {
+    if (given.empty()) dims = dim_bit(x.ndim()) - 1;
+    for (const std::int64_t dim : given) {
+      // As in PyTorch, a tensor with no dims may be reduced over dim 0 or -1.
+      const DimSet bit = dim_bit(internal::wrap_dim(dim, std::max(1, x.ndim()), op));
+      if ((dims & bit) != 0) fail(op, ": the dims ", given, " name one twice");
+      dims |= bit;
+    }
+    dims &= dim_bit(x.ndim()) - 1;
+    kept = keepdim ? dims : 0;
+    for (int dim = 0; dim < x.ndim(); ++dim) count *= (dims & dim_bit(dim)) != 0 ? x.shape()[dim] : 1;
+  }
+
+  // A 16-bit sum is left in float32: it could overflow on the way to a result that does not.
+  DistTensor wide_sum(const DistTensor& x, DimSet keep) const {
+    return reduce_dims(ReduceOp::kSum, x, dims, keep, internal::accumulation_dtype(x.dtype()));
+  }
+
+  DimSet dims = 0;
+  DimSet kept = 0;
+  std::int64_t count = 1;
+};
+
+void check_float(const char* op, const DistTensor& x) {
+  if (!is_floating_point(x.dtype())) fail(op, ": it needs floats, but got ", x, "; cast it");
+}
+
+DistTensor widened(const DistTensor& x) { return cast(x, internal::accumulation_dtype(x.dtype())); }
+DistTensor summable(const DistTensor& x) { return is_floating_point(x.dtype()) ? x : cast(x, DType::kInt64); }
+
+DistTensor first_best(const char* op, const DistTensor& x, int dim, bool keepdim, bool largest) {
+  if (x.ndim() == 0) return first_best(op, reshape(x, {1}), dim, false, largest);
+  dim = internal::wrap_dim(dim, x.ndim(), op);
+  if (x.shape()[dim] == 0) fail(op, ": dim ", dim, " of ", x, " is empty");
+  const DistTensor indices = apply(TopIndicesOp{{1, dim}, largest}, x);
+  return keepdim ? indices : squeeze(indices, dim);
+}
+
+}  // namespace
+
+DistTensor internal::reduce_dims(ReduceOp op, const DistTensor& x, DimSet dims, DimSet kept, DType dtype) {
+  const ReduceKey key{dims, kept, dtype};
+  if (op == ReduceOp::kSum) return apply(ReduceDimsOp<ReduceOp::kSum>{key}, x);
+  return op == ReduceOp::kMax ? apply(ReduceDimsOp<ReduceOp::kMax>{key}, x)
+                              : apply(ReduceDimsOp<ReduceOp::kMin>{key}, x);
+}
+
+DistTensor internal::sum_to(const DistTensor& g, const Shape& shape) {
+  if (g.shape() == shape) return g;
+  const int extra = g.ndim() - shape.ndim();
+  DimSet kept = 0;
+  for (int dim = 0; dim < shape.ndim(); ++dim) {
+    if (shape[dim] != g.shape()[extra + dim]) kept |= dim_bit(extra + dim);
+  }
+  return reduce_dims(ReduceOp::kSum, g, kept | (dim_bit(extra) - 1), kept, g.dtype());
+}
+
+DistTensor sum(const DistTensor& x, const Dims& dims, bool keepdim) {
+  const Reduced reduced("sum", x, dims, keepdim);
+  const DistTensor terms = summable(x);
+  if (internal::modes.keep_partial)
+    return reduce_dims(ReduceOp::kSum, terms, reduced.dims, reduced.kept, terms.dtype());
+  return cast(reduced.wide_sum(terms, reduced.kept), terms.dtype());
+}
+
+DistTensor mean(const DistTensor& x, const Dims& dims, bool keepdim) {
+  check_float("mean", x);
+  const Reduced reduced("mean", x, dims, keepdim);
+  return cast(reduced.wide_sum(x, reduced.kept) / reduced.count, x.dtype());
+}
+
+DistTensor amax(const DistTensor& x, const Dims& dims, bool keepdim) {
+  const Reduced reduced("amax", x, dims, keepdim);
+  return reduce_dims(ReduceOp::kMax, x, reduced.dims, reduced.kept, x.dtype());
+}
+
+DistTensor amin(const DistTensor& x, const Dims& dims, bool keepdim) {
+  const Reduced reduced("amin", x, dims, keepdim);
+  return reduce_dims(ReduceOp::kMin, x, reduced.dims, reduced.kept, x.dtype());
+}
+
+DistTensor var(const DistTensor& x, const Dims& dims, bool keepdim, double correction) {
+  check_float("var", x);
+  const Reduced reduced("var", x, dims, keepdim);
+  const DistTensor wide = widened(settled("var", x));
+  const internal::InsideComposite inside;
+  const DistTensor centered = wide - reduced.wide_sum(wide, reduced.dims) / reduced.count;
+  const double freedom = std::max(0.0, static_cast<double>(reduced.count) - correction);
+  return cast(reduced.wide_sum(centered * centered, reduced.kept) / freedom, x.dtype());
+}
+
+DistTensor logsumexp(const DistTensor& x, const Dims& dims, bool keepdim) {
+  const Reduced reduced("logsumexp", x, dims, keepdim);
+  const DType dtype = internal::float_type(x.dtype());
+  const DistTensor wide = widened(cast(settled("logsumexp", x), dtype));
+  const internal::InsideComposite inside;
+  if (reduced.count == 0) return cast(log(reduced.wide_sum(wide, reduced.kept)), dtype);
+  const DistTensor largest = reduce_dims(ReduceOp::kMax, detach(wide), reduced.dims, reduced.dims, wide.dtype());
+  const DistTensor shift = masked_fill(largest, abs(largest) == INFINITY, 0);
+  const DistTensor total = log(reduced.wide_sum(exp(wide - shift), reduced.kept));
+  return cast(total + reshape(shift, total.shape()), dtype);
+}
+
+DistTensor norm(const DistTensor& x, const Dims& dims, bool keepdim) {
+  check_float("norm", x);
+  const Reduced reduced("norm", x, dims, keepdim);
+  const DistTensor wide = widened(settled("norm", x));
+  const internal::InsideComposite inside;
+  const DistTensor squares = reduced.wide_sum(wide * wide, reduced.kept);
+  // The root of 0 is taken apart, so that its gradient is 0 and not NaN.
+  const DistTensor zero = squares == 0;
+  return cast(masked_fill(sqrt(masked_fill(squares, zero, 1)), zero, 0), x.dtype());
+}
+
+DistTensor argmax(const DistTensor& x, int dim, bool keepdim) { return first_best("argmax", x, dim, keepdim, true); }
+DistTensor argmin(const DistTensor& x, int dim, bool keepdim) { return first_best("argmin", x, dim, keepdim, false); }
+DistTensor argmax(const DistTensor& x) { return argmax(reshape(x, {x.numel()}), 0); }
+DistTensor argmin(const DistTensor& x) { return argmin(reshape(x, {x.numel()}), 0); }
+
+DistTensor cumsum(const DistTensor& x, int dim) {
+  dim = internal::wrap_dim(dim, std::max(1, x.ndim()), "cumsum");
+  return x.ndim() == 0 ? summable(x) : apply(CumsumOp{{dim}, false}, summable(x));
+}
+
+TopK topk(const DistTensor& x, std::int64_t k, int dim, bool largest) {
+  dim = internal::wrap_dim(dim, x.ndim(), "topk");
+  const DistTensor indices = apply(TopIndicesOp{{k, dim}, largest}, x);
+  return {gather(x, dim, indices), indices};
+}
+
+}  // namespace meshgrad

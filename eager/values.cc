@@ -1,0 +1,25 @@
+#include "meshgrad/eager/values.h"
+
+#include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/reshard/internal/executor.h"
+#include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/runtime/runtime.h"
+
+namespace meshgrad {
+
+DenseTensor to_dense(const DistTensor& x, DType dtype) {
+  const bool reaches_readers = x.mesh().size() == world_size() || x.mesh() == Mesh::local();
+  const Mesh readers = reaches_readers ? x.mesh() : Mesh({{"world", world_size()}});
+  const internal::SpecRef everywhere = internal::make_spec(x.shape(), x.dtype(), x.device(), readers, {});
+  DenseTensor whole = internal::reshard_shard(x.spec(), *everywhere, x.local(), {"reading", "values"}).to(Device::kCpu);
+  if (dtype == x.dtype()) return storage_of(whole).use_count() == 1 ? whole : whole.clone();
+  DenseTensor converted = DenseTensor::empty(x.shape(), dtype);
+  kernels::cast(whole, converted);
+  return converted;
+}
+
+void internal::check_one_element(const DistTensor& x) {
+  if (x.numel() != 1) fail("item: ", x, " has ", x.numel(), " elements, not one; use to_vector");
+}
+
+}  // namespace meshgrad

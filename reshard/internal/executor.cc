@@ -1,0 +1,164 @@
+#include "meshgrad/reshard/internal/executor.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "meshgrad/dist_tensor/internal/geometry.h"
+#include "meshgrad/dist_tensor/internal/make_tensor.h"
+#include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/reshard/internal/boxes.h"
+#include "meshgrad/runtime/comm_stats.h"
+#include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/log.h"
+
+namespace meshgrad::internal {
+namespace {
+
+int axis_of(const ReshardStep& step) { return std::countr_zero(step.axes); }
+Communicator& group_of(const ReshardStep& step) { return *data_of(step.from->mesh()).axis_groups[axis_of(step)]; }
+
+// What `box` shares with each of the shards of `spec` along the step's axis.
+struct Parts {
+  Parts(const ReshardStep& step, const Box& box, const Spec& spec) {
+    std::vector<int> coordinate = spec.mesh().coordinate();
+    const int axis = axis_of(step);
+    for (coordinate[axis] = 0; coordinate[axis] < spec.mesh().axes()[axis].size; ++coordinate[axis]) {
+      boxes.push_back(intersection(box, box_at(spec, coordinate)));
+      counts.push_back(boxes.back().size.numel());
+    }
+  }
+
+  SmallVector<Box, 8> boxes;
+  SmallVector<std::int64_t, 8> counts;
+};
+
+Scalar identity_of(ReduceOp op, DType dtype) {
+  if (op == ReduceOp::kSum) return 0;
+  const bool lowest = op == ReduceOp::kMax;
+  if (is_floating_point(dtype)) return lowest ? -INFINITY : INFINITY;
+  if (dtype == DType::kInt64) return lowest ? INT64_MIN : INT64_MAX;
+  if (dtype == DType::kInt32) return lowest ? INT32_MIN : INT32_MAX;
+  return lowest ? 0 : UINT8_MAX;
+}
+
+DenseTensor keep_on_first(const ReshardStep& step, const DenseTensor& in) {
+  const int axis = axis_of(step);
+  if (step.to->placements()[axis].op() != ReduceOp::kSum || step.to->mesh().coordinate()[axis] == 0) return in;
+  DenseTensor out = allocate_shard(*step.to);
+  kernels::fill(0, out);
+  return out;
+}
+
+DenseTensor all_reduce(const ReshardStep& step, DenseTensor in) {
+  const DenseTensor out = storage_of(in).use_count() == 1 ? in : allocate_shard(*step.to);
+  const ReduceOp op = step.from->placements()[axis_of(step)].op();
+  for (Communicator* group : reduction_groups(step.from->mesh(), step.axes)) {
+    group->all_reduce(in, out, op);
+    in = out;
+  }
+  return in;
+}
+
+// Whether the rank at `sender` in the mesh of `from` is the one, among those with its shard, that serves a receiver. A
+// receiver inside that mesh is served by a rank with its own replica and addend; others spread over the replicas.
+bool serves(const Spec& from, int sender, const Mesh& receivers, int receiver) {
+  const MeshData& mesh = data_of(from.mesh());
+  const auto inside = std::ranges::find(mesh.ranks, receivers.ranks()[receiver]);
+  const int twin = inside != mesh.ranks.end() ? static_cast<int>(inside - mesh.ranks.begin()) : receiver;
+  const std::vector<int> wanted = mesh.coordinate_of(twin % from.mesh().size());
+  const std::vector<int> offered = mesh.coordinate_of(sender);
+  for (std::size_t axis = 0; axis < wanted.size(); ++axis) {
+    if (!from.placements()[axis].is_shard() && wanted[axis] != offered[axis]) return false;
+  }
+  return true;
+}
+
+void exchange(const ReshardStep& step, Held in, Held out) {
+  const MeshData& senders = data_of(step.from->mesh());
+  const MeshData& receivers = data_of(step.to->mesh());
+  const bool one_mesh = &senders == &receivers;
+  Communicator& group = one_mesh ? *senders.whole_group : Communicator::world();
+  if (group.size() > 1) group.transport(step.to->device());  // made by all, though only some may have boxes to move
+
+  std::vector<Transfer> sends;
+  for (int i = 0; senders.index >= 0 && i < std::ssize(receivers.ranks); ++i) {
+    const Box part = intersection(in.box, box_at(*step.to, receivers.coordinate_of(i)));
+    if (i == receivers.index || part.size.numel() == 0) continue;
+    if (!serves(*step.from, senders.index, step.to->mesh(), i)) continue;
+    sends.push_back({one_mesh ? i : receivers.ranks[i], pack(in, {&part, 1})});
+  }
+  std::vector<Transfer> receives;
+  std::vector<Box> parts;
+  for (int i = 0; receivers.index >= 0 && i < std::ssize(senders.ranks); ++i) {
+    const Box part = intersection(out.box, box_at(*step.from, senders.coordinate_of(i)));
+    if (i == senders.index || part.size.numel() == 0) continue;
+    if (!serves(*step.from, i, step.to->mesh(), receivers.index)) continue;
+    receives.push_back({one_mesh ? i : senders.ranks[i], landing_for(out, {&part, 1})});
+    parts.push_back(part);
+  }
+  group.exchange(sends, receives);
+  if (senders.index >= 0 && receivers.index >= 0) copy_overlap(in, out);
+  for (std::size_t i = 0; i < parts.size(); ++i) unpack(receives[i].tensor, out, {&parts[i], 1});
+}
+
+// The moves that fill a new shard.
+void move_into(const ReshardStep& step, Held in, Held out) {
+  if (step.move == Move::kExchange) return exchange(step, in, out);
+  if (step.move == Move::kPad) {
+    kernels::fill(identity_of(step.to->placements()[axis_of(step)].op(), step.to->dtype()), out.tensor);
+  }
+  if (step.move == Move::kPad || step.move == Move::kSlice) return copy_overlap(in, out);
+  if (step.move == Move::kReduceScatter) {
+    const Parts sent(step, in.box, *step.to);
+    group_of(step).reduce_scatter(pack(in, sent.boxes), out.tensor, sent.counts,
+                                  step.from->placements()[axis_of(step)].op());
+    return;
+  }
+  const Parts received(step, out.box, *step.from);
+  const DenseTensor landing = landing_for(out, received.boxes);
+  if (step.move == Move::kAllGather) {
+    group_of(step).all_gather(in.tensor, landing, received.counts);
+  } else {
+    const Parts sent(step, in.box, *step.to);
+    group_of(step).all_to_all(pack(in, sent.boxes), sent.counts, landing, received.counts,
+                              std::max(largest_shard(*step.from), largest_shard(*step.to)));
+  }
+  unpack(landing, out, received.boxes);
+}
+
+DenseTensor run(const ReshardStep& step, DenseTensor in) {
+  if (step.from->mesh() == step.to->mesh() && !step.from->mesh().contains_this_rank()) return in;
+  if (step.move == Move::kKeepOnFirst) return keep_on_first(step, in);
+  if (step.move == Move::kAllReduce) return all_reduce(step, std::move(in));
+  DenseTensor out = allocate_shard(*step.to);
+  move_into(step, {in, step.from->local_box()}, {out, step.to->local_box()});
+  return out;
+}
+
+}  // namespace
+
+DenseTensor execute(const ReshardPlan& plan, DenseTensor shard, Cause cause) {
+  const std::int64_t bytes_before = comm_stats().bytes;
+  for (const ReshardStep& step : plan.steps) shard = run(step, std::move(shard));
+  MESHGRAD_VLOG(2, "reshard ", cause.role, ' ', cause.op, ": ", *plan.from, " -> ", plan.to->dist_attr(), " by ", plan,
+                ", ", comm_stats().bytes - bytes_before, " bytes");
+  return shard;
+}
+
+DenseTensor reshard_shard(const Spec& from, const Spec& to, DenseTensor shard, Cause cause) {
+  constexpr std::size_t kMostPlans = 4096;
+  // A plan holds its specs, so their addresses cannot be reused while it is here.
+  static auto* const plans = new absl::flat_hash_map<std::pair<const Spec*, const Spec*>, ReshardPlan>;
+  auto found = plans->find({&from, &to});
+  if (found == plans->end()) {
+    ReshardPlan plan = plan_reshard(from, to);
+    if (plans->size() == kMostPlans) plans->clear();
+    found = plans->emplace(std::pair(&from, &to), std::move(plan)).first;
+  }
+  return execute(found->second, std::move(shard), cause);
+}
+
+}  // namespace meshgrad::internal

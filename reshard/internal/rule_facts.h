@@ -1,0 +1,28 @@
+#pragma once
+
+#include "meshgrad/reshard/rule.h"
+
+namespace meshgrad {
+
+struct Rule::Facts {
+  struct Tensor {
+    DType dtype;
+    Shape shape;
+    Shape factors;
+    bool added_once = false;
+    bool layout_only = false;
+  };
+  struct Reduction {
+    int output;
+    int factor;
+    ReduceOp op;
+  };
+
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  std::vector<int> whole;
+  std::vector<Reduction> reductions;
+  std::vector<std::vector<int>> linear;
+};
+
+}  // namespace meshgrad

@@ -2,6 +2,7 @@
 
 #include "meshgrad/autograd/internal/builtin_nodes.h"
 #include "meshgrad/autograd/internal/engine.h"
+#include "meshgrad/autograd/internal/leaf.h"
 #include "meshgrad/autograd/scopes.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/runtime/internal/fail.h"
@@ -58,8 +59,7 @@ Leaf* leaf_of(const char* caller, const DistTensor& tensor) {
     fail(caller, ": ", tensor,
          " is the result of an op, and only leaves keep gradients; use gradients or register_hook");
   }
-  internal::edge_of(tensor);
-  return static_cast<Leaf*>(impl_of(tensor).edge.node.get());
+  return internal::leaf_node(tensor);
 }
 
 }  // namespace
@@ -88,14 +88,14 @@ std::vector<DistTensor> gradients(const std::vector<DistTensor>& outputs, const 
 }
 
 DistTensor grad(const DistTensor& leaf) {
-  const Leaf* node = leaf_of("grad", leaf);
-  return node != nullptr ? node->grad : DistTensor();
+  Leaf* node = leaf_of("grad", leaf);
+  return node != nullptr ? node->read() : DistTensor();
 }
 
 void set_grad(const DistTensor& leaf, const DistTensor& grad) {
   Leaf* node = leaf_of("set_grad", leaf);
   if (!grad.defined()) {
-    if (node != nullptr) node->grad = {};
+    if (node != nullptr) node->clear();
     return;
   }
   check_requires_grad("set_grad", leaf);
@@ -103,7 +103,9 @@ void set_grad(const DistTensor& leaf, const DistTensor& grad) {
     fail("set_grad: ", grad, " cannot be the gradient of ", leaf);
   }
   const DistTensor placed = internal::conform(detach(grad), *node->grad_specs[0], {"input of", "set_grad"});
-  node->grad = internal::make_tensor(node->grad_specs[0], placed.local().clone());
+  DistTensor copy = internal::make_tensor(node->grad_specs[0], placed.local().clone());
+  node->clear();
+  node->accumulate(std::move(copy));
 }
 
 DistTensor detach(const DistTensor& x) { return internal::detached(x); }

@@ -34,6 +34,16 @@ class [[nodiscard]] StrictLayouts {
   internal::Scoped<bool> scoped_;
 };
 
+// Backward leaves data-parallel gradients as each rank's own sums. They are reduced by the next backward outside the
+// scope, or else when they are read. Put it around all micro-batches but the last.
+class [[nodiscard]] DeferGradReduction {
+ public:
+  explicit DeferGradReduction(bool on = true) : scoped_(internal::modes.defer_reduction, on) {}
+
+ private:
+  internal::Scoped<bool> scoped_;
+};
+
 inline bool is_grad_enabled() { return internal::modes.grad; }
 
 }  // namespace meshgrad

@@ -82,6 +82,8 @@ AxisSet axes_where(const Spec& spec, bool (Placement::*holds)() const) {
 
 }  // namespace
 
+constinit bool specs_only = false;
+
 SpecRef make_spec(const Shape& shape, DType dtype, Device device, const Mesh& mesh, Placements placements) {
   check_shape(shape);
   if (placements.empty()) placements.resize(mesh.num_axes());

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "meshgrad/autograd/internal/builtin_nodes.h"
+#include "meshgrad/autograd/internal/stage_scope.h"
 #include "meshgrad/autograd/scopes.h"
 #include "meshgrad/dist_tensor/internal/geometry.h"
 #include "meshgrad/kernels/internal/copy.h"
@@ -31,6 +32,7 @@ class RewrapNode final : public internal::Node {
 
 // x's shard as that of a tensor of `spec`. The result's gradient comes back as the shard of one of `source_grad`.
 DistTensor rewrap(std::string_view name, const DistTensor& x, const SpecRef& spec, SpecRef source_grad) {
+  if (internal::specs_only) return internal::empty_tensor(spec);
   const bool fits = x.local().shape() == spec->local_box().size;
   DistTensor result = fits ? internal::make_tensor(spec, x.local().to(spec->device())) : internal::empty_tensor(spec);
   if (!fits) kernels::fill(0, result.local());  // outside the mesh
@@ -98,6 +100,7 @@ DistTensor reshard(const DistTensor& x, const Mesh& mesh, const Placements& plac
     fail("reshard: each rank has its own Mesh::local(); use to_local and from_local to reach it and leave it");
   }
   const SpecRef spec = make_spec(x.shape(), x.dtype(), x.device(), mesh, placements);
+  if (internal::modes.stage != nullptr && mesh != x.mesh()) return internal::modes.stage->fetch(x, *spec);
   return internal::reshard_recorded(x, *spec, {"asked for by", "reshard"});
 }
 

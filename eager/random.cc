@@ -11,15 +11,15 @@ using internal::fail;
 
 constinit RandomState state;
 
-kernels::Draw draw_for(kernels::RandomKey key, const Spec& spec) {
-  return {key, spec.shape(), spec.local_box().offset};
+kernels::Draw draw_for(internal::DrawId draw, const Spec& spec) {
+  return draw.at(spec.shape(), spec.local_box().offset);
 }
 
 // `kernel(draw, shard)` fills the shard.
 template <class Kernel>
 DistTensor random_tensor(const Shape& shape, const Mesh& mesh, const Placements& placements,
                          const TensorOptions& options, const Kernel& kernel) {
-  const kernels::RandomKey key = internal::next_random_key();
+  const internal::DrawId key = internal::next_draw();
   return internal::fresh_tensor(shape, mesh, placements, options, [&](const Spec& spec, const DenseTensor& shard) {
     kernel(draw_for(key, spec), shard);
   });
@@ -29,7 +29,7 @@ struct DropoutOp {
   static constexpr std::string_view kName = "dropout";
   static constexpr OpTraits kTraits = internal::kCheapLinear;
   double p;
-  kernels::RandomKey draw;
+  internal::DrawId draw;
 
   static Rule rule(Specs in) {
     internal::require_float(in);
@@ -43,16 +43,14 @@ struct DropoutOp {
 
 }  // namespace
 
-kernels::RandomKey internal::next_random_key() { return {state.seed, state.draws++}; }
+internal::DrawId internal::next_draw() { return {{state.seed, state.draws++}, state.first_row}; }
 
 void internal::check_probability(std::string_view op, double p) {
   if (p >= 0 && p <= 1) return;
   fail(op, ": the dropout probability must be from 0 to 1, but it is ", p);
 }
 
-DistTensor internal::dropout_with(const DistTensor& x, double p, kernels::RandomKey key) {
-  return apply(DropoutOp{p, key}, x);
-}
+DistTensor internal::dropout_with(const DistTensor& x, double p, DrawId draw) { return apply(DropoutOp{p, draw}, x); }
 
 void manual_seed(std::uint64_t seed) { state = {seed, 0}; }
 RandomState random_state() { return state; }
@@ -81,7 +79,7 @@ DistTensor randint(std::int64_t low, std::int64_t high, const Shape& shape, cons
 DistTensor dropout(const DistTensor& x, double p, bool training) {
   internal::check_probability("dropout", p);
   if (p == 0 || !training) return x;
-  return p == 1 ? x * 0 : internal::dropout_with(x, p, internal::next_random_key());
+  return p == 1 ? x * 0 : internal::dropout_with(x, p, internal::next_draw());
 }
 
 }  // namespace meshgrad

@@ -10,6 +10,8 @@ namespace meshgrad {
 struct RandomState {
   std::uint64_t seed = 0;
   std::uint64_t draws = 0;
+  // For a micro-batch: its first row in the batch. Tensors draw as if their dim 0 started there.
+  std::int64_t first_row = 0;
 
   bool operator==(const RandomState&) const = default;
 };

@@ -1,5 +1,6 @@
 #include "meshgrad/eager/values.h"
 
+#include "meshgrad/autograd/internal/modes.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/reshard/internal/executor.h"
 #include "meshgrad/runtime/internal/fail.h"
@@ -8,6 +9,9 @@
 namespace meshgrad {
 
 DenseTensor to_dense(const DistTensor& x, DType dtype) {
+  if (internal::modes.stage != nullptr) {
+    internal::fail("a pipeline's layers cannot read the values of ", x, ", which other stages would have to join in");
+  }
   const bool reaches_readers = x.mesh().size() == world_size() || x.mesh() == Mesh::local();
   const Mesh readers = reaches_readers ? x.mesh() : Mesh({{"world", world_size()}});
   const internal::SpecRef everywhere = internal::make_spec(x.shape(), x.dtype(), x.device(), readers, {});

@@ -1,9 +1,13 @@
 #include "meshgrad/autograd/internal/buckets.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "meshgrad/autograd/internal/builtin_nodes.h"
+#include "meshgrad/autograd/internal/modes.h"
 #include "meshgrad/dist_tensor/internal/geometry.h"
 #include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/reshard/internal/shard_bundle.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/internal/settings.h"
@@ -16,10 +20,24 @@ constexpr std::int64_t kAlignment = 16;
 
 std::int64_t padded(std::int64_t count) { return (count + kAlignment - 1) / kAlignment * kAlignment; }
 
-SpecRef kind_of(const Spec& spec) {
-  Placements placements = spec.placements();
-  std::ranges::replace_if(placements, &Placement::is_shard, Replicate());
+SpecRef kind_of(const Spec& spec, AxisSet axes) {
+  Placements placements(spec.placements().size());
+  for (int axis = 0; axis < std::ssize(placements); ++axis) {
+    if ((axes & axis_bit(axis)) != 0) placements[axis] = Partial();
+  }
   return make_spec({}, spec.dtype(), spec.device(), spec.mesh(), std::move(placements));
+}
+
+// The first axis along which a pending sum can be scattered straight into the leaf's shards, or -1.
+int scatter_axis(const Spec& leaf, const Spec& arrived) {
+  for (int axis = 0; axis < leaf.mesh().num_axes(); ++axis) {
+    const Placement placement = leaf.placements()[axis];
+    if (arrived.placements()[axis] == Partial() && placement.is_shard() && leaf.mesh().axes()[axis].size > 1 &&
+        std::ranges::count(leaf.placements(), placement) == 1) {
+      return axis;
+    }
+  }
+  return -1;
 }
 
 // Copies the tensors' shards into one zero-padded buffer, and makes them views of it.
@@ -54,50 +72,120 @@ BucketSettings& bucket_settings() {
 }
 
 void GradientBuckets::add(Leaf& leaf, DistTensor grad) {
-  const std::int64_t bytes = largest_shard(grad.spec()) * element_size(grad.dtype());
-  SpecRef kind = kind_of(grad.spec());
+  constexpr Cause kCause{"gradient of", "a leaf"};
+  const Spec& spec = *leaf.grad_specs[0];
+  if (leaf.deferred.defined()) grad = add_gradients(std::exchange(leaf.deferred, {}), std::move(grad), spec);
+  // A recorded pass reduces each gradient by itself, so that the reduction is on the tape.
+  const AxisSet may_wait = modes.grad ? 0 : data_of(spec.mesh()).long_axes;
+  const SpecRef pending = keeping_partial(spec, grad.spec(), may_wait);
+  if (const int axis = may_wait == 0 ? -1 : scatter_axis(spec, grad.spec()); axis >= 0) {
+    Placements placements = pending->placements();
+    placements[axis] = Partial();
+    grad = conform(std::move(grad), *with_placements(spec, std::move(placements)), kCause);
+    return enqueue({&leaf, std::move(grad), pending}, axis_bit(axis), true);
+  }
+  grad = conform(std::move(grad), *pending, kCause);
+  const SpecRef reduced = keeping_partial(spec, *pending, leaf.sink ? leaf.sink->pending_axes() : 0);
+  if (reduced == pending) {
+    if (!leaf.sink && (!is_sole_owner(grad) || (grad.requires_grad() && !modes.grad))) {
+      grad = attached(make_tensor(pending, grad.local().clone()), modes.grad ? edge_of(grad) : Edge());
+    }
+    leaf.accumulate(std::move(grad));
+  } else if (modes.defer_reduction) {
+    leaf.deferred = std::move(grad);
+  } else {
+    enqueue({&leaf, std::move(grad), reduced}, partial_axes(*pending) & ~partial_axes(*reduced), false);
+  }
+}
+
+void GradientBuckets::enqueue(Member member, AxisSet axes, bool scatters) {
+  const Spec& spec = member.grad.spec();
+  const std::int64_t bytes = largest_shard(spec) * element_size(spec.dtype());
+  // Whole gradients of sharded leaves are memory that their owner meant to save, so fewer of them wait.
+  const std::int64_t capacity = bucket_settings().bytes / (scatters ? 2 : 1);
+  SpecRef kind = kind_of(spec, axes);
+  const auto takes_it = [&](const Bucket& open) { return open.kind == kind && open.scatters == scatters; };
   // A gradient that fills a bucket by itself is reduced where it lies.
-  auto bucket = bytes < bucket_settings().bytes ? std::ranges::find(open_, kind, &Bucket::kind) : open_.end();
-  if (bucket == open_.end()) bucket = open_.insert(open_.end(), {std::move(kind)});
-  bucket->members.push_back({&leaf, std::move(grad)});
+  auto bucket = bytes < capacity ? std::ranges::find_if(open_, takes_it) : open_.end();
+  if (bucket == open_.end()) bucket = open_.insert(open_.end(), {std::move(kind), scatters});
+  bucket->members.push_back(std::move(member));
   bucket->bytes += bytes;
-  if (bucket->bytes < bucket_settings().bytes) return;
-  launch(std::move(*bucket));
+  if (bucket->bytes < capacity) return;
+  Bucket full = std::move(*bucket);
   open_.erase(bucket);
+  launch(std::move(full));
 }
 
 void GradientBuckets::launch(Bucket bucket) {
-  std::vector<DistTensor*> grads;
-  grads.reserve(bucket.members.size());
-  for (Member& member : bucket.members) grads.push_back(&member.grad);
-  const DenseTensor flat = flatten(grads);
-  MESHGRAD_VLOG(1, "bucket of ", grads.size(), " gradients: ", flat.nbytes(), " bytes of ", flat.dtype(), ' ',
+  MESHGRAD_VLOG(1, "bucket of ", bucket.members.size(), " gradients, ",
+                bucket.scatters ? "scattered: " : "summed: ", bucket.bytes, " bytes of ", bucket.kind->dtype(), ' ',
                 bucket.kind->dist_attr());
-  if (const Mesh& mesh = bucket.kind->mesh(); mesh.contains_this_rank()) {
-    // Always the asynchronous form, whose order of additions may differ from the blocking one's.
-    for (Communicator* group : reduction_groups(mesh, partial_axes(*bucket.kind))) {
-      internal::finish(bucket.pending);
-      bucket.pending = group->all_reduce(flat, flat, ReduceOp::kSum, Mode::kAsync);
+  if (bucket.kind->mesh().contains_this_rank()) {
+    if (bucket.scatters) {
+      for (Bucket& earlier : launched_) internal::finish(earlier.pending);  // which frees its send buffer
+      start_reduce_scatter(bucket);
+    } else {
+      start_all_reduce(bucket);
     }
     if (!bucket_settings().overlap) internal::finish(bucket.pending);
   }
   launched_.push_back(std::move(bucket));
 }
 
+// Buckets always use the asynchronous collectives, whose order of additions may differ from the blocking ones'.
+void GradientBuckets::start_all_reduce(Bucket& bucket) {
+  std::vector<DistTensor*> grads;
+  grads.reserve(bucket.members.size());
+  for (Member& member : bucket.members) grads.push_back(&member.grad);
+  const DenseTensor flat = flatten(grads);
+  for (Communicator* group : reduction_groups(bucket.kind->mesh(), partial_axes(*bucket.kind))) {
+    internal::finish(bucket.pending);
+    bucket.pending = group->all_reduce(flat, flat, ReduceOp::kSum, Mode::kAsync);
+  }
+}
+
+void GradientBuckets::start_reduce_scatter(Bucket& bucket) {
+  const int axis = std::countr_zero(partial_axes(*bucket.kind));
+  std::vector<SpecRef> sharded;
+  std::vector<DistTensor> wholes;
+  for (Member& member : bucket.members) {
+    sharded.push_back(member.reduced);
+    wholes.push_back(std::move(member.grad));
+  }
+  const ShardBundle bundle(std::move(sharded), axis);
+  const DenseTensor all = bundle.allocate_all();
+  bundle.split(wholes, all);
+  wholes.clear();
+  const DenseTensor mine = bundle.allocate_own();
+  bucket.pending = bundle.group().reduce_scatter(all, mine, bundle.counts(), ReduceOp::kSum, Mode::kAsync);
+  for (std::size_t i = 0; i < bucket.members.size(); ++i) {
+    bucket.members[i].grad = make_tensor(bucket.members[i].reduced, bundle.shard_in(mine, i));
+  }
+}
+
 void GradientBuckets::progress() {
   if (!launched_.empty() && launched_.back().pending) launched_.back().pending->progress();
 }
 
-void GradientBuckets::finish() {
-  for (Bucket& bucket : open_) launch(std::move(bucket));
-  open_.clear();
-  for (Bucket& bucket : launched_) {
+void GradientBuckets::land() {
+  for (Bucket& bucket : std::exchange(launched_, {})) {
     internal::finish(bucket.pending);
     for (const Member& member : bucket.members) {
-      member.leaf->accumulate(make_tensor(member.leaf->grad_specs[0], member.grad.local()));
+      DistTensor grad = make_tensor(member.reduced, member.grad.local());
+      if (bucket.scatters && partial_axes(*member.reduced) != 0) {
+        add(*member.leaf, std::move(grad));  // for the other axes
+      } else {
+        member.leaf->accumulate(std::move(grad));
+      }
     }
   }
-  launched_.clear();
+}
+
+void GradientBuckets::finish() {
+  while (!open_.empty() || !launched_.empty()) {
+    for (Bucket& bucket : std::exchange(open_, {})) launch(std::move(bucket));
+    land();
+  }
 }
 
 }  // namespace meshgrad::internal

@@ -149,16 +149,7 @@ class Engine {
     DistTensor grad = std::move(grads_[visit.first_grad]);
     if (!grad.defined()) return;
     observe(visit, 0, grad);
-    if (!pass_.inputs.empty()) return;
-    auto& leaf = static_cast<Leaf&>(*visit.node);
-    const Spec& spec = *leaf.grad_specs[0];
-    const SpecRef pending = keeping_partial(spec, grad.spec(), modes.grad ? 0 : data_of(spec.mesh()).long_axes);
-    grad = conform(std::move(grad), *pending, {"gradient of", "a leaf"});
-    if (pending.get() != &spec) return buckets_.add(leaf, std::move(grad));
-    if (!is_sole_owner(grad) || (grad.requires_grad() && !modes.grad)) {
-      grad = attached(make_tensor(pending, grad.local().clone()), modes.grad ? edge_of(grad) : Edge());
-    }
-    leaf.accumulate(std::move(grad));
+    if (pass_.inputs.empty()) buckets_.add(static_cast<Leaf&>(*visit.node), std::move(grad));
   }
 
   // Lays out the node's gradients as it wants them. False if it has none.
@@ -211,7 +202,11 @@ class Engine {
 }  // namespace
 
 TensorList run_backward(const BackwardPass& pass) {
-  const Scoped<Modes> scoped(modes, {.grad = pass.create_graph, .keep_partial = true, .in_backward = true});
+  const Scoped<Modes> scoped(modes, {.grad = pass.create_graph,
+                                     .keep_partial = true,
+                                     .in_backward = true,
+                                     .defer_reduction = modes.defer_reduction,
+                                     .stage = modes.stage});
   return Engine(pass).run();
 }
 

@@ -5,6 +5,7 @@
 namespace meshgrad::internal {
 
 class SavedTensorStore;
+class StageScope;
 
 // What the enclosing scopes ask of each op.
 struct Modes {
@@ -12,7 +13,9 @@ struct Modes {
   bool keep_partial = false;
   bool strict = false;
   bool in_backward = false;
+  bool defer_reduction = false;
   SavedTensorStore* store = nullptr;  // takes the tensors that ops save, in place of the tape
+  StageScope* stage = nullptr;        // the pipeline chunk that is running
 };
 
 extern constinit Modes modes;

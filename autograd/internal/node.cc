@@ -1,6 +1,6 @@
 #include "meshgrad/autograd/internal/node.h"
 
-#include "meshgrad/autograd/internal/builtin_nodes.h"
+#include "meshgrad/autograd/internal/leaf.h"
 #include "meshgrad/autograd/internal/modes.h"
 
 namespace meshgrad::internal {
@@ -47,16 +47,6 @@ void Node::let_partial_through() {
   for (const Edge& edge : edges) {
     if (edge.node) partial_axes &= edge.node->partial_axes & replicated_axes(*edge.node->grad_specs[edge.slot]);
   }
-}
-
-Leaf::Leaf(const Spec& spec) {
-  grad_specs.push_back(without_partial(spec));
-  partial_axes = ~AxisSet{0};
-  is_leaf = true;
-}
-
-void Leaf::accumulate(DistTensor addend) {
-  grad = grad.defined() ? add_gradients(std::move(grad), std::move(addend), *grad_specs[0]) : std::move(addend);
 }
 
 Edge edge_of(const DistTensor& tensor) {

@@ -54,20 +54,6 @@ class Node : public RefCounted {
   std::size_t visit = 0;
 };
 
-// Where a tensor that no op made collects its gradient.
-class Leaf final : public Node {
- public:
-  explicit Leaf(const Spec& spec);
-
-  std::string_view name() const override { return "leaf"; }
-  TensorList backward(std::span<DistTensor> /*grads*/, std::span<const bool> /*wanted*/) override { return {}; }
-
-  // Adds a gradient that has the leaf's layout. Nothing else may see its memory, as clipping writes to it.
-  void accumulate(DistTensor addend);
-
-  DistTensor grad;
-};
-
 // The tensor's edge, which is empty if it needs no gradient.
 Edge edge_of(const DistTensor& tensor);
 

@@ -6,11 +6,11 @@
 namespace meshgrad::internal {
 
 SavedTensor::SavedTensor(const DistTensor& tensor) : version_(storage_of(tensor.local()).version) {
-  if (modes.store == nullptr) {
-    tensor_ = tensor;
-  } else {
-    store_ = Ref<SavedTensorStore>(modes.store);
+  store_ = modes.store != nullptr ? Ref<SavedTensorStore>(modes.store) : impl_of(tensor).origin;
+  if (store_) {
     ticket_ = store_->put(tensor);
+  } else {
+    tensor_ = tensor;
   }
 }
 

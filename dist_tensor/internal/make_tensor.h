@@ -15,7 +15,8 @@ inline DistTensor make_tensor(SpecRef spec, DenseTensor local) {
 // Uninitialised memory for this rank's shard.
 inline DenseTensor allocate_shard(const Spec& spec) {
   const Shape& size = spec.local_box().size;
-  return {allocate_storage(size.numel() * element_size(spec.dtype()), spec.device()), size, spec.dtype()};
+  return {allocate_storage(specs_only ? 0 : size.numel() * element_size(spec.dtype()), spec.device()), size,
+          spec.dtype()};
 }
 
 inline DistTensor empty_tensor(const SpecRef& spec) { return make_tensor(spec, allocate_shard(*spec)); }

@@ -6,6 +6,7 @@
 namespace meshgrad::internal {
 
 class Node;
+class SavedTensorStore;
 
 // Where a tensor's gradient goes: an output of a node on the tape. This layer only carries it.
 struct Edge {
@@ -19,7 +20,8 @@ struct TensorImpl final : RefCounted {
 
   Ref<const Spec> spec;
   DenseTensor local;
-  Edge edge;  // a leaf gets its node on first use
+  Edge edge;                     // a leaf gets its node on first use
+  Ref<SavedTensorStore> origin;  // if set, it can make these values again, so the tape need not keep them
   bool requires_grad = false;
   bool is_leaf = true;
 };

@@ -43,7 +43,7 @@ void run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, Inputs used,
     outputs[i] =
         make_tensor(spec, type.run != nullptr ? allocate_shard(*spec) : used[0]->local().view(spec->local_box().size));
   }
-  if (type.run != nullptr && plan->is_member) type.run(call.op, Launch(used, outputs));
+  if (type.run != nullptr && plan->is_member && !specs_only) type.run(call.op, Launch(used, outputs));
   MESHGRAD_VLOG(3, modes.in_backward ? "  " : "forward ", type.name, '(', describe(used), ") -> ",
                 describe(pointers_to(outputs)));
   for (std::size_t i = 0; i < outputs.size(); ++i) {

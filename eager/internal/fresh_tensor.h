@@ -12,7 +12,7 @@ DistTensor fresh_tensor(const Shape& shape, const Mesh& mesh, const Placements& 
                         const TensorOptions& options, const Fill& fill) {
   const SpecRef spec = make_spec(shape, options.dtype, options.device, mesh, placements);
   DistTensor result = empty_tensor(without_partial(*spec));
-  if (mesh.contains_this_rank()) fill(result.spec(), result.local());
+  if (mesh.contains_this_rank() && !specs_only) fill(result.spec(), result.local());
   return conform(std::move(result), *spec, {"values of", "a new tensor"});
 }
 

@@ -82,7 +82,7 @@ struct Settings {
   bool causal;
   std::int64_t query_offset;
   double dropout;
-  kernels::RandomKey draw;
+  internal::DrawId draw;
 
   int part(int index) const { return key.packed ? index : 0; }
 
@@ -97,7 +97,7 @@ struct Settings {
             .causal = causal,
             .query_offset = query_offset + at[1],
             .dropout = dropout,
-            .draw = {draw, {q[0], q[2], q[1], launch.in_spec(key.k()).shape()[1]}, {at[0], at[2], at[1], 0}}};
+            .draw = draw.at({q[0], q[2], q[1], launch.in_spec(key.k()).shape()[1]}, {at[0], at[2], at[1], 0})};
   }
 };
 
@@ -202,7 +202,7 @@ Settings prepare(TensorList& operands, const AttentionOptions& options) {
           options.causal,
           options.query_offset,
           options.dropout,
-          options.dropout > 0 ? internal::next_random_key() : kernels::RandomKey()};
+          options.dropout > 0 ? internal::next_draw() : internal::DrawId()};
 }
 
 AttentionOutputs attend(TensorList operands, const AttentionOptions& options) {

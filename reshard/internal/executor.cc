@@ -141,6 +141,7 @@ DenseTensor run(const ReshardStep& step, DenseTensor in) {
 }  // namespace
 
 DenseTensor execute(const ReshardPlan& plan, DenseTensor shard, Cause cause) {
+  if (specs_only) return allocate_shard(*plan.to);
   const std::int64_t bytes_before = comm_stats().bytes;
   for (const ReshardStep& step : plan.steps) shard = run(step, std::move(shard));
   MESHGRAD_VLOG(2, "reshard ", cause.role, ' ', cause.op, ": ", *plan.from, " -> ", plan.to->dist_attr(), " by ", plan,

@@ -1,0 +1,55 @@
+#include "meshgrad/reshard/internal/shard_bundle.h"
+
+#include "meshgrad/dist_tensor/internal/geometry.h"
+#include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/runtime/internal/dims.h"
+
+namespace meshgrad::internal {
+
+ShardBundle::ShardBundle(std::vector<SpecRef> sharded, int axis) : specs_(std::move(sharded)), axis_(axis) {
+  std::vector<int> coordinate = specs_[0]->mesh().coordinate();
+  for (coordinate[axis] = 0; coordinate[axis] < group().size(); ++coordinate[axis]) {
+    const std::int64_t start = total_;
+    for (const SpecRef& spec : specs_) {
+      pieces_.push_back({box_at(*spec, coordinate), total_});
+      total_ += pieces_.back().box.size.numel();
+    }
+    counts_.push_back(total_ - start);
+  }
+}
+
+DenseTensor ShardBundle::allocate_all() const {
+  return DenseTensor::empty({total_}, specs_[0]->dtype(), specs_[0]->device());
+}
+
+DenseTensor ShardBundle::allocate_own() const {
+  return DenseTensor::empty({counts_[group().index()]}, specs_[0]->dtype(), specs_[0]->device());
+}
+
+DenseTensor ShardBundle::own_part(const DenseTensor& all) const {
+  return all.view({counts_[group().index()]}, piece(group().index(), 0).first);
+}
+
+DenseTensor ShardBundle::shard_in(const DenseTensor& own, std::size_t tensor) const {
+  const Piece& mine = piece(group().index(), tensor);
+  return own.view(mine.box.size, mine.first - piece(group().index(), 0).first);
+}
+
+void ShardBundle::copy(std::span<const DistTensor> wholes, const DenseTensor& all, bool into_bundle) const {
+  std::vector<kernels::StridedCopy> copies;
+  for (std::size_t tensor = 0; tensor < specs_.size(); ++tensor) {
+    const DenseTensor& whole = wholes[tensor].local();
+    const Shape strides = contiguous_strides(whole.shape());
+    const int dim = specs_[tensor]->placements()[axis_].dim();
+    for (int rank = 0; rank < group().size(); ++rank) {
+      const auto& [box, first] = piece(rank, tensor);
+      if (box.size.numel() == 0) continue;
+      copies.push_back(
+          {box.size, {whole, box.offset[dim] * strides[dim], strides}, {all, first, contiguous_strides(box.size)}});
+      if (!into_bundle) std::swap(copies.back().from, copies.back().to);
+    }
+  }
+  kernels::copy_strided(copies);
+}
+
+}  // namespace meshgrad::internal

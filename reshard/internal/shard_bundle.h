@@ -1,0 +1,45 @@
+#pragma once
+
+#include "meshgrad/dist_tensor/internal/make_tensor.h"
+#include "meshgrad/runtime/internal/communicator.h"
+
+namespace meshgrad::internal {
+
+// The shards of several tensors along one mesh axis, laid out rank by rank so that one collective moves them all. The
+// tensors share a mesh, a dtype and a device, and no other axis cuts the dim that this one does. A "whole" is a tensor
+// that is not sharded along the axis. For members of the mesh only.
+class ShardBundle {
+ public:
+  ShardBundle(std::vector<SpecRef> sharded, int axis);
+
+  Communicator& group() const { return *data_of(specs_[0]->mesh()).axis_groups[axis_]; }
+  // The elements of each rank's part.
+  Counts counts() const { return counts_; }
+
+  DenseTensor allocate_all() const;
+  DenseTensor allocate_own() const;
+  // This rank's part of `all`, and one tensor's shard in such a part.
+  DenseTensor own_part(const DenseTensor& all) const;
+  DenseTensor shard_in(const DenseTensor& own, std::size_t tensor) const;
+
+  // Each is one kernel launch.
+  void split(std::span<const DistTensor> wholes, const DenseTensor& all) const { copy(wholes, all, true); }
+  void join(const DenseTensor& all, std::span<const DistTensor> wholes) const { copy(wholes, all, false); }
+
+ private:
+  struct Piece {
+    Box box;
+    std::int64_t first;
+  };
+
+  const Piece& piece(int rank, std::size_t tensor) const { return pieces_[rank * specs_.size() + tensor]; }
+  void copy(std::span<const DistTensor> wholes, const DenseTensor& all, bool into_bundle) const;
+
+  std::vector<SpecRef> specs_;
+  int axis_;
+  std::vector<Piece> pieces_;
+  std::vector<std::int64_t> counts_;
+  std::int64_t total_ = 0;
+};
+
+}  // namespace meshgrad::internal

@@ -120,7 +120,8 @@ struct Sources {
     Pack<Wide<T>, N> total{};
     do {
       total = Plus{}(total, unpack(load(rows + (outer * count + sorted[position].index) * inner, piece)));
-    } while (++position % kStretch != 0 && continues(position));
+      ++position;
+    } while (position % kStretch != 0 && continues(position));
     return total;
   }
 };

@@ -153,15 +153,22 @@ __device__ __forceinline__ Packed<T, N> load(const T* run, Piece<N> piece, int64
   return packed;
 }
 
+template <std::size_t kBytes>
+using VectorOf = std::conditional_t<(kBytes >= 8), std::conditional_t<kBytes == 16, uint4, uint2>,
+                                    std::conditional_t<kBytes == 4, std::uint32_t, std::uint16_t>>;
+
 // Rounds the values, and writes those that the piece has.
 template <class T, int N>
 __device__ __forceinline__ void store(T* run, Piece<N> piece, const Pack<Wide<T>, N>& values) {
   Pack<T, N> items;
   unrolled<N>([&](int j) { items[j] = narrow<T>(values[j]); });
   if (piece.whole() && is_aligned<N>(run + piece.first)) {
-    Packed<T, N> packed;
-    memcpy(&packed, &items, sizeof(packed));
-    *reinterpret_cast<Packed<T, N>*>(run + piece.first) = packed;
+    // An assignment would do, but nvcc then often splits the vector to share code with the scalar path below.
+    using Vector = VectorOf<alignof(Packed<T, N>)>;
+    constexpr int kVectors = sizeof(items) / alignof(Packed<T, N>);
+    Pack<Vector, kVectors> vectors;
+    memcpy(&vectors, &items, sizeof(items));
+    unrolled<kVectors>([&](int v) { __stwb(reinterpret_cast<Vector*>(run + piece.first) + v, vectors[v]); });
     return;
   }
   unrolled<N>([&](int j) {

@@ -68,6 +68,11 @@ T __shfl_up_sync(unsigned mask, T value, int distance) {
   return meshgrad::simt::shuffle(mask, value, lane >= distance ? lane - distance : lane);
 }
 
+template <class T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
 inline int atomicCAS(int* address, int expected, int value) {
   const int old = *address;
   if (old == expected) *address = value;

@@ -106,7 +106,8 @@ void shuffle_in_half_a_warp() {
 }
 
 TEST(SimtDeathTest, CatchesThreadsThatMissABarrierOrAShuffle) {
-  EXPECT_DEATH(run("early", 1, kThreads, return_before_barrier), "early: __syncthreads was not reached by the whole block");
+  EXPECT_DEATH(run("early", 1, kThreads, return_before_barrier),
+               "early: __syncthreads was not reached by the whole block");
   EXPECT_DEATH(run("split", 1, kThreads, diverge_at_barriers), "different __syncthreads");
   EXPECT_DEATH(run("half", 1, kThreads, shuffle_in_half_a_warp), "not reached by all 32 lanes");
 }

@@ -1,8 +1,10 @@
 // Flash attention. A task is one key head of one sequence with all the query heads that read it, so no two threads add
-// to the same gradient. It packs its keys and values once, and then goes through tiles of scores that stay in cache.
+// to the same gradient. It packs its keys and values once, and then goes through tiles of scores that stay in cache,
+// while the next task's rows are prefetched.
 #include "meshgrad/kernels/internal/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -38,6 +40,11 @@ std::int64_t offset_of(const Heads& heads, const Span& span) {
 template <class T>
 Rows<T> in_place(const Heads& heads, const Span& span) {
   return {heads.tensor.data<T>() + offset_of(heads, span), heads.position_stride()};
+}
+
+Prefetcher prefetcher(const Heads& heads, const Span& span) {
+  return {address_of(heads.tensor, offset_of(heads, span)), element_size(heads.tensor.dtype()), span.count,
+          heads.size(), heads.position_stride()};
 }
 
 template <class T>
@@ -182,6 +189,11 @@ void for_each_query_span(const Attention& a, const Span& keys, const Body& body)
   }
 }
 
+// The queries of the first head that reads some keys, at as many positions.
+Span first_queries(const Attention& a, const Span& keys) {
+  return {keys.batch, keys.head * (a.q.heads() / a.k.heads()), 0, std::min(keys.count, a.q.positions())};
+}
+
 std::int64_t lse_offset(const Attention& a, const Span& queries) {
   return (queries.batch * a.q.heads() + queries.head) * a.q.positions() + queries.first;
 }
@@ -201,7 +213,9 @@ class Forward {
         q_buffer_(arena.take(kTileQueries, a_.q.size())),
         sums_(arena.take(kTileQueries, a_.v.size())) {}
 
-  void run(const Span& keys) {
+  void run(const Span& keys, const Span& next) {
+    const Span queries = first_queries(a_, next);
+    upcoming_ = {prefetcher(a_.k, next), prefetcher(a_.v, next), prefetcher(a_.q, queries), prefetcher(out_, queries)};
     k_ = readable(a_.k, keys, k_buffer_);
     v_ = packs_ ? pack(a_.v, keys, v_buffer_) : readable(a_.v, keys, v_buffer_);
     if (packs_) k_transposed_.fill(k_, keys.count);
@@ -220,15 +234,17 @@ class Forward {
     for (std::int64_t key = 0; key < seen; key += kTileKeys) {
       const ScoreTile<T> tile = tiles_.tile(queries, key);
       if (packs_) {
-        multiply<T>({queries.count, a_.q.size(), padded(tile.keys), q, false, k_transposed_.tile(key), tile.scores});
+        multiply<T>({queries.count, a_.q.size(), padded(tile.keys), q, false, k_transposed_.tile(key), tile.scores},
+                    upcoming_);
       } else {
         multiply_by_dots<T>({queries.count, a_.q.size(), tile.keys, q, false, k_.from(key), tile.scores});
       }
       exponentiate_scores(tile, maxima, totals, factors);
       tiles_.drop(queries, key, tile.keys, tile.scores);
       if (key > 0) scale_rows<T>(queries.count, a_.v.size(), sums_, factors, sums_);
-      multiply<T>({queries.count, tile.keys, a_.v.size(), tile.scores, false, v_.from(key), sums_,
-                   key > 0 ? sums_ : Rows<T>{}});
+      multiply<T>(
+          {queries.count, tile.keys, a_.v.size(), tile.scores, false, v_.from(key), sums_, key > 0 ? sums_ : Rows<T>{}},
+          upcoming_);
     }
     T* lse = lse_ + lse_offset(a_, queries);
     for (std::int64_t r = 0; r < queries.count; ++r) {
@@ -250,6 +266,7 @@ class Forward {
   Rows<T> sums_;
   Rows<T> k_;
   Rows<T> v_;
+  std::array<Prefetcher, 4> upcoming_;
 };
 
 struct Gradients {
@@ -279,7 +296,16 @@ class Backward {
         out_buffer_(arena.take(kTileQueries, a_.v.size())),
         ds_(arena.take(kTileQueries, std::min(kTileKeys, a_.k.positions()))) {}
 
-  void run(const Span& keys) {
+  void run(const Span& keys, const Span& next) {
+    const Span queries = first_queries(a_, next);
+    upcoming_ = {prefetcher(a_.k, next),
+                 prefetcher(a_.v, next),
+                 prefetcher(a_.q, queries),
+                 prefetcher(gradients_.g, queries),
+                 prefetcher(gradients_.out, queries),
+                 prefetcher(gradients_.dq, queries),
+                 prefetcher(gradients_.dk, keys),
+                 prefetcher(gradients_.dv, keys)};
     k_transposed_.fill(pack(a_.k, keys, k_), keys.count);
     v_transposed_.fill(pack(a_.v, keys, dv_), keys.count);
     std::fill_n(dk_.data, keys.count * dk_.stride, T(0));
@@ -303,14 +329,14 @@ class Backward {
     if (seen == 0) std::fill_n(dq_.data, count * dq_.stride, T(0));
     for (std::int64_t key = 0; key < seen; key += kTileKeys) {
       const ScoreTile<T> tile = tiles_.tile(queries, key);
-      multiply<T>({count, size, padded(tile.keys), q_, false, k_transposed_.tile(key), tile.scores});
-      multiply<T>({count, v_size, padded(tile.keys), g_, false, v_transposed_.tile(key), ds_});
+      multiply<T>({count, size, padded(tile.keys), q_, false, k_transposed_.tile(key), tile.scores}, upcoming_);
+      multiply<T>({count, v_size, padded(tile.keys), g_, false, v_transposed_.tile(key), ds_}, upcoming_);
       tiles_.drop(queries, key, tile.keys, ds_);
       differentiate_scores(tile, lse, deltas, ds_);
       tiles_.drop(queries, key, tile.keys, tile.scores);
-      multiply<T>({tile.keys, count, v_size, tile.scores, true, g_, dv_.from(key), dv_.from(key)});
-      multiply<T>({tile.keys, count, size, ds_, true, q_, dk_.from(key), dk_.from(key)});
-      multiply<T>({count, tile.keys, size, ds_, false, k_.from(key), dq_, key > 0 ? dq_ : Rows<T>{}});
+      multiply<T>({tile.keys, count, v_size, tile.scores, true, g_, dv_.from(key), dv_.from(key)}, upcoming_);
+      multiply<T>({tile.keys, count, size, ds_, true, q_, dk_.from(key), dk_.from(key)}, upcoming_);
+      multiply<T>({count, tile.keys, size, ds_, false, k_.from(key), dq_, key > 0 ? dq_ : Rows<T>{}}, upcoming_);
     }
     unpack<T>(dq_, nullptr, gradients_.dq, queries);
   }
@@ -328,6 +354,7 @@ class Backward {
   Rows<T> g_;
   Rows<T> out_buffer_;
   Rows<T> ds_;
+  std::array<Prefetcher, 8> upcoming_;
 };
 
 // Gives each thread one Worker with its own scratch memory, and a range of the tasks.
@@ -344,9 +371,11 @@ void run_tasks(const Attention& a, const Args&... args) {
   parallel_for(threads, cost * tasks, [&](std::int64_t first, std::int64_t last) {
     Arena<T> arena(scratch.data<T>() + first * measure.used());
     Worker<T> worker(a, arena, args...);
-    for (std::int64_t task = tasks * first / threads; task < tasks * last / threads; ++task) {
-      worker.run({task / heads, task % heads, 0, a.k.positions()});
-    }
+    const std::int64_t end = tasks * last / threads;
+    const auto keys = [&](std::int64_t task) {
+      return task < end ? Span{task / heads, task % heads, 0, a.k.positions()} : Span{};
+    };
+    for (std::int64_t task = tasks * first / threads; task < end; ++task) worker.run(keys(task), keys(task + 1));
   });
 }
 

@@ -1,50 +1,191 @@
+// A block of a is packed to stay in the second-level cache, and meets each packed panel of b in turn. While one panel
+// is multiplied the next is prefetched, because in training the weights come from main memory.
 #include "meshgrad/kernels/cpu/blocked_matmul.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "meshgrad/kernels/cpu/parallel.h"
+#include "meshgrad/kernels/cpu/prefetcher.h"
 #include "meshgrad/kernels/cpu/tile_product.h"
 #include "meshgrad/kernels/cpu/transpose.h"
 
+#ifndef MESHGRAD_KERNELS_CPU_BLOCKED_MATMUL_CC
+#define MESHGRAD_KERNELS_CPU_BLOCKED_MATMUL_CC
 namespace meshgrad::kernels::cpu {
 namespace {
 
+constexpr std::int64_t kTileRows = 6;
+constexpr std::int64_t kBlockRows = 44 * kTileRows;
+constexpr std::int64_t kDepth = 256;
 constexpr std::int64_t kPanelColumns = 64;
-constexpr std::int64_t kPanelDepth = 256;
+// Not a power of two, so that the rows of a tile fall in different cache sets.
+constexpr std::int64_t kBlockStride = kDepth + 16;
 
-// Columns [column, column + kPanelColumns) of one product.
+// One thread's share of a product: `rows` rows of the result, in columns [first_column, last_column).
 template <class T>
-void multiply_panel(const Product& p, const T* a, const T* b, const T* bias, T* out, std::int64_t column) {
-  TileProduct<T> tile{.m = p.m, .n = std::min(kPanelColumns, p.n - column), .transpose_a = p.transpose_a};
-  tile.c = {out + column, p.n};
-  if (bias != nullptr) tile.start = {bias + column, 0};
-  alignas(64) T panel[kPanelDepth * kPanelColumns];
-  for (std::int64_t depth = 0; depth < p.k; depth += kPanelDepth) {
-    tile.k = std::min(kPanelDepth, p.k - depth);
-    tile.a = p.transpose_a ? Rows<const T>{a + depth * p.m, p.m} : Rows<const T>{a + depth, p.k};
-    tile.b = {panel, kPanelColumns};
-    if (p.transpose_b) {
-      transpose(sizeof(T), tile.n, tile.k, b + column * p.k + depth, p.k, panel, kPanelColumns);
-    } else {
-      for (std::int64_t r = 0; r < tile.k; ++r) {
-        std::memcpy(panel + r * kPanelColumns, b + (depth + r) * p.n + column, tile.n * sizeof(T));
+struct Share {
+  const Product& product;
+  Rows<const T> a;
+  Rows<const T> b;
+  const T* bias;
+  Rows<T> c;
+  std::int64_t rows;
+  std::int64_t first_column;
+  std::int64_t last_column;
+  T* block;
+  T* panel;
+};
+
+}  // namespace
+}  // namespace meshgrad::kernels::cpu
+#endif
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "meshgrad/kernels/cpu/blocked_matmul.cc"
+#include "meshgrad/kernels/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace meshgrad::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+// A panel is stored as strips, each as wide as a tile.
+template <class T>
+constexpr std::int64_t kStripColumns = kWidestTile * kLanes<T>;
+
+// c = a b + start for one whole tile of packed operands.
+template <class T>
+HWY_INLINE void multiply_tile(const T* a, const T* b, std::int64_t depth, Rows<const T> start, Rows<T> c,
+                              Prefetcher& upcoming) {
+  const Tag<T> d;
+  Vec<T> sums[kTileRows * kWidestTile];
+  const auto place = [](auto rows, int i) { return rows.row(i / kWidestTile) + i % kWidestTile * kLanes<T>; };
+#pragma GCC unroll 24
+  for (Vec<T>& sum : sums) sum = hn::Zero(d);
+  const auto add_outer_product = [&]() MESHGRAD_VECTOR_BODY {
+    Vec<T> b_row[kWidestTile];
+#pragma GCC unroll 4
+    for (int v = 0; v < kWidestTile; ++v) b_row[v] = hn::Load(d, b + v * kLanes<T>);
+#pragma GCC unroll 24
+    for (int i = 0; i < kTileRows * kWidestTile; ++i) {
+      sums[i] = hn::MulAdd(splat(a[i / kWidestTile * kBlockStride]), b_row[i % kWidestTile], sums[i]);
+    }
+    ++a;
+    b += kStripColumns<T>;
+  };
+  for (std::int64_t round = 0; round < depth / 8; ++round) {
+    // A few prefetches at a time: a burst would hold up the loads of the operands.
+    upcoming.step();
+    if (round < kTileRows) {
+      for (std::int64_t i = 0; i < kStripColumns<T>; i += kCacheLine / sizeof(T))
+        __builtin_prefetch(c.row(round) + i, 1);
+    }
+#pragma GCC unroll 8
+    for (int k = 0; k < 8; ++k) add_outer_product();
+  }
+#pragma GCC unroll 1
+  for (int k = 0; k < depth % 8; ++k) add_outer_product();
+#pragma GCC unroll 24
+  for (int i = 0; i < kTileRows * kWidestTile; ++i) {
+    hn::StoreU(start.data == nullptr ? sums[i] : hn::Add(sums[i], hn::LoadU(d, place(start, i))), d, place(c, i));
+  }
+}
+
+template <class T>
+HWY_NOINLINE void multiply_strip(TileProduct<T> strip, Prefetcher& upcoming) {
+  for (; strip.m >= kTileRows && strip.n == kStripColumns<T>; strip.m -= kTileRows) {
+    multiply_tile(strip.a.data, strip.b.data, strip.k, strip.start, strip.c, upcoming);
+    strip.a = strip.a.from(kTileRows);
+    strip.c = strip.c.from(kTileRows);
+    strip.start = strip.start.from(kTileRows);
+  }
+  if (strip.m > 0) multiply(strip);
+}
+
+// `from` is stored as [columns, rows] if it is transposed.
+template <class T>
+void pack(Rows<const T> from, bool transposed, std::int64_t rows, std::int64_t columns, Rows<T> to) {
+  if (transposed) return transpose(sizeof(T), columns, rows, from.data, from.stride, to.data, to.stride);
+  for (std::int64_t r = 0; r < rows; ++r) {
+    for_each_vector<T>(columns, [&](auto at) MESHGRAD_VECTOR_BODY { at.store(at.load(from.row(r)), to.row(r)); });
+  }
+}
+
+template <class T>
+Rows<const T> part_of_b(const Share<T>& share, std::int64_t k, std::int64_t column) {
+  return share.product.transpose_b ? share.b.from(column, k) : share.b.from(k, column);
+}
+
+// For the panel after the one at (k, column).
+template <class T>
+Prefetcher next_panel(const Share<T>& share, std::int64_t k, std::int64_t column) {
+  column += kPanelColumns;
+  if (column >= share.last_column) {
+    column = share.first_column;
+    k += kDepth;
+  }
+  if (k >= share.product.k) return {};
+  std::int64_t rows = std::min(kDepth, share.product.k - k);
+  std::int64_t columns = std::min(kPanelColumns, share.last_column - column);
+  if (share.product.transpose_b) std::swap(rows, columns);
+  return {part_of_b(share, k, column).data, sizeof(T), rows, columns, share.b.stride};
+}
+
+template <class T>
+void multiply_share(const Share<T>& share) {
+  const Product& p = share.product;
+  const Rows<T> block{share.block, kBlockStride};
+  for (std::int64_t k = 0; k < p.k; k += kDepth) {
+    const std::int64_t depth = std::min(kDepth, p.k - k);
+    pack(p.transpose_a ? share.a.from(k) : share.a.from(0, k), p.transpose_a, share.rows, depth, block);
+    for (std::int64_t first = share.first_column; first < share.last_column; first += kPanelColumns) {
+      const std::int64_t last = std::min(share.last_column, first + kPanelColumns);
+      Prefetcher upcoming = next_panel(share, k, first);
+      for (std::int64_t column = first; column < last; column += kStripColumns<T>) {
+        const std::int64_t columns = std::min(kStripColumns<T>, last - column);
+        const Rows<T> strip{share.panel, kStripColumns<T>};
+        pack(part_of_b(share, k, column), p.transpose_b, depth, columns, strip);
+        const Rows<T> c = share.c.from(0, column);
+        const Rows<const T> bias{share.bias == nullptr ? nullptr : share.bias + column, 0};
+        multiply_strip<T>({share.rows, depth, columns, block, false, strip, c, k == 0 ? bias : c}, upcoming);
       }
     }
-    multiply(tile);
-    tile.start = tile.c;
   }
 }
 
 }  // namespace
+}  // namespace meshgrad::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace meshgrad::kernels::cpu {
 
 template <class T>
 void blocked_matmul(const Product& p, const T* a, const T* b, const T* bias, T* out) {
+  const std::int64_t block_rows = ceil_div(ceil_div(p.m, ceil_div(p.m, kBlockRows)), kTileRows) * kTileRows;
+  const std::int64_t blocks = ceil_div(p.m, block_rows);
   const std::int64_t panels = ceil_div(p.n, kPanelColumns);
-  parallel_for(p.batch * panels, p.m * p.k * p.n / panels / 8, [&](std::int64_t first, std::int64_t last) {
-    for (std::int64_t task = first; task < last; ++task) {
-      const std::int64_t i = task / panels;
-      multiply_panel(p, a + i * p.m * p.k, b + i * p.k * p.n, bias, out + i * p.m * p.n, task % panels * kPanelColumns);
+  const std::int64_t tasks = p.batch * blocks * panels;
+  const std::int64_t cost = block_rows * p.k * std::min(p.n, kPanelColumns) / 8;
+  const int threads = threads_for(tasks, cost);
+  const std::int64_t block_size = block_rows * kBlockStride;
+  const DenseTensor scratch = DenseTensor::empty({threads, block_size + kDepth * kPanelColumns}, dtype_of<T>());
+  const auto run = MESHGRAD_BEST_FOR(T, multiply_share);
+  parallel_for(threads, cost * tasks, [&](std::int64_t first, std::int64_t last) {
+    T* memory = scratch.data<T>() + first * scratch.shape()[1];
+    const std::int64_t end = tasks * last / threads;
+    for (std::int64_t task = tasks * first / threads; task < end; task += panels - task % panels) {
+      const std::int64_t i = task / panels / blocks;
+      const std::int64_t row = task / panels % blocks * block_rows;
+      run({.product = p,
+           .a = {a + i * p.m * p.k + (p.transpose_a ? row : row * p.k), p.transpose_a ? p.m : p.k},
+           .b = {b + i * p.k * p.n, p.transpose_b ? p.k : p.n},
+           .bias = bias,
+           .c = {out + (i * p.m + row) * p.n, p.n},
+           .rows = std::min(block_rows, p.m - row),
+           .first_column = task % panels * kPanelColumns,
+           .last_column = std::min(p.n, (task % panels + end - task) * kPanelColumns),
+           .block = memory,
+           .panel = memory + block_size});
     }
   });
 }
@@ -53,3 +194,4 @@ template void blocked_matmul(const Product&, const float*, const float*, const f
 template void blocked_matmul(const Product&, const double*, const double*, const double*, double*);
 
 }  // namespace meshgrad::kernels::cpu
+#endif

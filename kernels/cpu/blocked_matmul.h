@@ -4,7 +4,7 @@
 
 namespace meshgrad::kernels::cpu {
 
-// The matmul kernel for float or double, built from tile products. No size may be 0, and the bias may be null.
+// The matmul kernel for float or double, on packed blocks. No size may be 0, and the bias may be null.
 template <class T>
 void blocked_matmul(const Product& product, const T* a, const T* b, const T* bias, T* out);
 

@@ -15,12 +15,21 @@ void write_bias(const Product& product, In bias, Out out) {
   copy_strided({&copy, 1});
 }
 
-bool suits_onednn(const Product& product) { return product.m * product.k * product.n > (1 << 18); }
+// The limits were measured on Zen 4, with and without AVX-512.
+bool suits_onednn(const Product& p, DType dtype) {
+  // A small product does not repay the cost of a call, let alone that of generating code for its shape.
+  if (!onednn_is_native(dtype) || p.m * p.k * p.n <= (1 << 18)) return false;
+  // Packing pays only if each element is used many times.
+  if (dtype != DType::kFloat32 || p.m < 64 || p.n < 64) return true;
+  // On AVX2, oneDNN falls to half speed on some layouts whose strides are multiples of 4 KiB.
+  if (onednn_lacks_avx512()) return false;
+  return !p.transpose_b || p.k > 256;
+}
 
 void matmul_on_cpu(const Product& product, In a, In b, In bias, Out out) {
   if (product.batch == 0 || product.m == 0 || product.n == 0) return;
   if (product.k == 0) return write_bias(product, bias, out);
-  if (suits_onednn(product) && onednn_is_native(out.dtype())) return onednn_matmul(product, a, b, bias, out);
+  if (suits_onednn(product, out.dtype())) return onednn_matmul(product, a, b, bias, out);
   if (is_narrow(out.dtype())) {
     const DenseTensor wide = DenseTensor::empty(out.shape(), DType::kFloat32);
     matmul_on_cpu(product, widened(a), widened(b), widened(bias), wide);

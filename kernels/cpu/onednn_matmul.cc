@@ -108,19 +108,33 @@ class Plans {
   absl::flat_hash_map<Key, Plan> plans_;
 };
 
+// The value of an instruction set includes the bits of those that it extends.
+bool has(dnnl_cpu_isa_t wanted) {
+  static const dnnl_cpu_isa_t available = dnnl_get_effective_cpu_isa();
+  return (available & wanted) == wanted;
+}
+
+// Plain sgemm has no batch and no bias. It beats the primitive on the two products of a layer's backward pass.
+bool suits_sgemm(const Product& p, In bias, Out out) {
+  return out.dtype() == DType::kFloat32 && p.batch == 1 && !bias.defined() && !p.transpose_b;
+}
+
 }  // namespace
 
 bool onednn_is_native(DType dtype) {
-  // Each instruction set's value includes the bits of those that it extends.
-  static const bool has_bfloat16 =
-      (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) == dnnl_cpu_isa_avx512_core_bf16;
-  return dtype == DType::kFloat32 || (dtype == DType::kBFloat16 && has_bfloat16);
+  return dtype == DType::kFloat32 || (dtype == DType::kBFloat16 && has(dnnl_cpu_isa_avx512_core_bf16));
 }
 
-void onednn_matmul(const Product& product, In a, In b, In bias, Out out) {
+bool onednn_lacks_avx512() { return has(dnnl_cpu_isa_avx2) && !has(dnnl_cpu_isa_avx512_core); }
+
+void onednn_matmul(const Product& p, In a, In b, In bias, Out out) {
+  if (suits_sgemm(p, bias, out)) {
+    return check(dnnl_sgemm(p.transpose_a ? 'T' : 'N', 'N', p.m, p.n, p.k, 1, a.data<float>(),
+                            p.transpose_a ? p.m : p.k, b.data<float>(), p.n, 0, out.data<float>(), p.n));
+  }
   // Never destroyed, because oneDNN's own statics may go first.
   static Plans& plans = *new Plans;
-  plans.run(product, a, b, bias, out);
+  plans.run(p, a, b, bias, out);
 }
 
 }  // namespace meshgrad::kernels::cpu

@@ -8,6 +8,11 @@
 #define HWY_DISABLED_TARGETS \
   (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE2 | HWY_NEON_WITHOUT_AES | HWY_PPC8 | HWY_EMU128 | HWY_SCALAR))
 
+// Every target has the same source, so clang-tidy need read only one.
+#ifdef __clang_analyzer__
+#define HWY_COMPILE_ONLY_STATIC
+#endif
+
 // The best version of a function of HWY_NAMESPACE that this CPU can run.
 #define MESHGRAD_BEST(function)           \
   [] {                                    \
@@ -16,6 +21,7 @@
   }()
 
 // The same for a template on float or double. Float64 is for checking, so only its baseline version is compiled.
+// NOLINTBEGIN(bugprone-macro-parentheses): a template's name cannot be put in parentheses
 #define MESHGRAD_BEST_FOR(T, function)          \
   [] {                                          \
     if constexpr (std::is_same_v<T, float>) {   \
@@ -24,3 +30,4 @@
       return &HWY_STATIC_DISPATCH(function<T>); \
     }                                           \
   }()
+// NOLINTEND(bugprone-macro-parentheses)

@@ -8,12 +8,11 @@ HWY_BEFORE_NAMESPACE();
 namespace meshgrad::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// Six rows of this many vectors, one row of b and one element of a fill the registers.
-constexpr int kWidestTile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
-
 // Computes kRows rows of kVectors vectors of c in registers. `at` is the place of the first vector in a row.
 template <int kRows, int kVectors, class T, class Place>
-HWY_NOINLINE void multiply_in_registers(const TileProduct<T>& product, std::int64_t row, Place at) {
+HWY_NOINLINE void multiply_in_registers(const TileProduct<T>& product, std::int64_t row, Place at,
+                                        std::span<Prefetcher> upcoming) {
+  constexpr std::int64_t kPrefetchPeriod = kRows * kVectors * kLanes<float> >= 256 ? 16 : 64;
   Vec<T> sums[kRows][kVectors];
   const Rows<const T> start = product.start;
 #pragma GCC unroll 24
@@ -27,6 +26,9 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct<T>& product, std::int6
   const T* a = product.a.data + row * a_row_step;
   const T* b = product.b.data;
   for (std::int64_t left = product.k; left > 0; --left, a += a_step, b += b_step) {
+    if (left % kPrefetchPeriod == 0) {
+      for (Prefetcher& matrix : upcoming) matrix.step();
+    }
     Vec<T> b_row[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) b_row[v] = at.load(b + v * kLanes<T>);
@@ -45,22 +47,25 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct<T>& product, std::int6
 }
 
 template <int kVectors, class T, class Place>
-void multiply_strip(const TileProduct<T>& product, Place at) {
+void multiply_strip(const TileProduct<T>& product, Place at, std::span<Prefetcher> upcoming) {
   std::int64_t row = 0;
   // Eight rows go as four and four, because two have too few sums to hide the latency of an addition.
-  for (; product.m - row >= 6 && product.m - row != 8; row += 6) multiply_in_registers<6, kVectors>(product, row, at);
-  for (; product.m - row >= 4; row += 4) multiply_in_registers<4, kVectors>(product, row, at);
-  for (; row < product.m; ++row) multiply_in_registers<1, kVectors>(product, row, at);
+  for (; product.m - row >= 6 && product.m - row != 8; row += 6)
+    multiply_in_registers<6, kVectors>(product, row, at, upcoming);
+  for (; product.m - row >= 4; row += 4) multiply_in_registers<4, kVectors>(product, row, at, upcoming);
+  for (; row < product.m; ++row) multiply_in_registers<1, kVectors>(product, row, at, upcoming);
 }
 
 template <class T>
-void multiply_tiles(const TileProduct<T>& product) {
+void multiply_tiles(const TileProduct<T>& product, std::span<Prefetcher> upcoming) {
   std::int64_t column = 0;
   for (; product.n - column >= kWidestTile * kLanes<T>; column += kWidestTile * kLanes<T>) {
-    multiply_strip<kWidestTile>(product, Whole<T>{column});
+    multiply_strip<kWidestTile>(product, Whole<T>{column}, upcoming);
   }
-  for (; product.n - column >= 2 * kLanes<T>; column += 2 * kLanes<T>) multiply_strip<2>(product, Whole<T>{column});
-  for_each_vector<T>(column, product.n, [&](auto at) MESHGRAD_VECTOR_BODY { multiply_strip<1>(product, at); });
+  for (; product.n - column >= 2 * kLanes<T>; column += 2 * kLanes<T>)
+    multiply_strip<2>(product, Whole<T>{column}, upcoming);
+  for_each_vector<T>(column, product.n,
+                     [&](auto at) MESHGRAD_VECTOR_BODY { multiply_strip<1>(product, at, upcoming); });
 }
 
 template <class T>
@@ -83,8 +88,8 @@ HWY_AFTER_NAMESPACE();
 namespace meshgrad::kernels::cpu {
 
 template <class T>
-void multiply(const TileProduct<T>& product) {
-  MESHGRAD_BEST_FOR(T, multiply_tiles)(product);
+void multiply(const TileProduct<T>& product, std::span<Prefetcher> upcoming) {
+  MESHGRAD_BEST_FOR(T, multiply_tiles)(product, upcoming);
 }
 
 template <class T>
@@ -92,8 +97,8 @@ void multiply_by_dots(const TileProduct<T>& product) {
   MESHGRAD_BEST_FOR(T, multiply_dots)(product);
 }
 
-template void multiply(const TileProduct<float>&);
-template void multiply(const TileProduct<double>&);
+template void multiply(const TileProduct<float>&, std::span<Prefetcher>);
+template void multiply(const TileProduct<double>&, std::span<Prefetcher>);
 template void multiply_by_dots(const TileProduct<float>&);
 template void multiply_by_dots(const TileProduct<double>&);
 

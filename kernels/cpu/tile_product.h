@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+
+#include "meshgrad/kernels/cpu/prefetcher.h"
 
 namespace meshgrad::kernels::cpu {
 
@@ -30,8 +33,9 @@ struct TileProduct {
   Rows<const T> start;
 };
 
+// Takes a step of each of `upcoming` for every few hundred cycles of arithmetic.
 template <class T>
-void multiply(const TileProduct<T>& product);
+void multiply(const TileProduct<T>& product, std::span<Prefetcher> upcoming = {});
 
 // The same where b is stored as [n, k] and a is not transposed. It takes a dot product for each element, which beats
 // transposing b only if a has very few rows.

@@ -40,18 +40,20 @@ HWY_INLINE void transpose_tile(const float* from, std::int64_t from_stride, floa
   hn::StoreU(hn::InterleaveUpper(d, high02, high13), d, to + 3 * to_stride);
 }
 
-// Needs at least 8 rows and 4 columns, because the last tiles overlap their neighbours instead of being partial. Goes
-// along bands of 32 rows, which fill two cache lines of each row of the output.
+// Needs at least 8 rows and 4 columns, because the last tiles overlap their neighbours instead of being partial. It
+// uses up each cache line of the input at once: with a stride that is a power of two, few of them fit in the cache.
 void transpose_words(std::int64_t rows, std::int64_t columns, const float* from, std::int64_t from_stride, float* to,
                      std::int64_t to_stride) {
-  constexpr std::int64_t kBand = 32;
-  for (std::int64_t band = 0; band < rows; band += kBand) {
-    const std::int64_t band_end = std::min(rows, band + kBand);
-    for (std::int64_t column = 0; column < columns; column += 4) {
-      const std::int64_t c = std::min(column, columns - 4);
+  constexpr std::int64_t kLine = 16;
+  for (std::int64_t band = 0; band < rows; band += kLine) {
+    const std::int64_t band_end = std::min(rows, band + kLine);
+    for (std::int64_t line = 0; line < columns; line += kLine) {
       for (std::int64_t row = band; row < band_end; row += kTileRows) {
         const std::int64_t r = std::min(row, rows - kTileRows);
-        transpose_tile(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+        for (std::int64_t column = line; column < std::min(columns, line + kLine); column += 4) {
+          const std::int64_t c = std::min(column, columns - 4);
+          transpose_tile(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+        }
       }
     }
   }

@@ -24,9 +24,9 @@ Values expected_product(const Product& p, const Values& a, const Values& b, In b
 }
 
 TEST_P(Kernels, ProductsInEveryLayout) {
-  const Product sizes[] = {{1, 0, 3, 4},    {0, 2, 3, 4},      {1, 2, 3, 0},     {2, 3, 0, 5},
-                           {1, 1, 1, 1},    {3, 8, 5, 19},     {1, 23, 7, 117},  {1, 1, 300, 70},
-                           {1, 2, 1030, 3}, {2, 67, 290, 131}, {1, 300, 40, 77}, {1, 128, 256, 256}};
+  const Product sizes[] = {{1, 0, 3, 4},     {0, 2, 3, 4},       {1, 2, 3, 0},    {2, 3, 0, 5},    {1, 1, 1, 1},
+                           {3, 8, 5, 19},    {1, 23, 7, 117},    {1, 1, 300, 70}, {1, 2, 1030, 3}, {2, 67, 290, 131},
+                           {1, 300, 40, 77}, {1, 128, 256, 256}, {1, 40, 300, 50}};
   for (Product p : sizes) {
     for (const DType dtype : kFloats) {
       const DenseTensor a = random({p.batch, p.m, p.k}, dtype);

@@ -62,7 +62,12 @@ class Recomputation final : public internal::SavedTensorStore {
     const RandomState now = random_state();
     set_random_state(random_);
     replayed_ = 0;
-    run();
+    try {
+      run();
+    } catch (...) {
+      set_random_state(now);
+      throw;
+    }
     set_random_state(now);
     if (replayed_ != std::ssize(slots_)) changed();
   }

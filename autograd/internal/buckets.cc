@@ -42,7 +42,12 @@ int scatter_axis(const Spec& leaf, const Spec& arrived) {
 
 // Copies the tensors' shards into one zero-padded buffer, and makes them views of it.
 DenseTensor flatten(std::span<DistTensor* const> tensors) {
-  if (tensors.size() == 1 && is_sole_owner(*tensors[0])) return tensors[0]->local();
+  if (tensors.size() == 1) {
+    // Unpadded whether or not it is copied: ranks may differ in who else holds it, but must agree on the size.
+    DistTensor& only = *tensors[0];
+    if (!is_sole_owner(only)) only = make_tensor(spec_of(only), only.local().clone());
+    return only.local();
+  }
   std::int64_t total = 0;
   for (const DistTensor* tensor : tensors) total += padded(tensor->local().numel());
   DenseTensor flat = DenseTensor::empty({total}, tensors[0]->dtype(), tensors[0]->device());

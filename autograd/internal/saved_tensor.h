@@ -18,7 +18,9 @@ class SavedTensorStore : public RefCounted {
 class SavedTensor {
  public:
   SavedTensor() = default;
-  explicit SavedTensor(const DistTensor& tensor);
+  // `source` is what the op was given, of which `tensor` may be a copy in another layout. A write to a parameter is
+  // noticed either way, so that the error depends neither on the layout nor on the rank.
+  SavedTensor(const DistTensor& tensor, const DistTensor& source);
 
   bool defined() const { return tensor_.defined() || static_cast<bool>(store_); }
   // It is an error, which names `op`, if the tensor has been written to since it was saved.
@@ -27,7 +29,8 @@ class SavedTensor {
 
  private:
   DistTensor tensor_;
-  std::uint64_t version_ = 0;
+  Ref<Storage> parameter_;
+  std::uint64_t version_ = 0;  // of `parameter_` if there is one, and otherwise of the tensor
   Ref<SavedTensorStore> store_;
   int ticket_ = 0;
 };

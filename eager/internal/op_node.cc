@@ -33,7 +33,7 @@ OpNode::OpNode(const OpCall& call, Ref<OpPlan> plan, std::span<const DistTensor*
   if ((type_.traits.saved_inputs | type_.traits.saved_outputs) == 0) return;
   for (std::size_t i = 0; i < used.size(); ++i) {
     const bool saves = has_bit(type_.traits.saved_inputs, i) && !plan_->inputs[i].layout_only;
-    saved_.push_back(saves ? SavedTensor(*used[i]) : SavedTensor());
+    saved_.push_back(saves ? SavedTensor(*used[i], *given[i]) : SavedTensor());
   }
 }
 
@@ -41,7 +41,8 @@ void OpNode::adopt(std::span<const DistTensor> outputs) {
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     // Saved off the tape, or the node would own itself.
     if (type_.traits.saved_outputs != 0) {
-      saved_.push_back(has_bit(type_.traits.saved_outputs, i) ? SavedTensor(detached(outputs[i])) : SavedTensor());
+      const bool saves = has_bit(type_.traits.saved_outputs, i);
+      saved_.push_back(saves ? SavedTensor(detached(outputs[i]), outputs[i]) : SavedTensor());
     }
     if (plan_->outputs[i].differentiable) {
       add_output(outputs[i], plan_->outputs[i].grad_spec);

@@ -12,6 +12,8 @@ DistTensor fused_embedding_eltwise_layernorm(const std::vector<DistTensor>& ids,
                                              const DistTensor& scale, const DistTensor& bias, double eps = 1e-5);
 
 enum class Activation : std::uint8_t { kNone, kRelu };
+// From "none" or "relu". The empty name, which is PaddlePaddle's default, means none.
+Activation parse_activation(std::string_view name);
 
 struct FusedFcOptions {
   // All three are optional. The scale and the bias are flat, with as many elements as are normalised together.

@@ -135,6 +135,12 @@ DistTensor fused_embedding_eltwise_layernorm(const std::vector<DistTensor>& ids,
   return op.composite(inputs)[0];
 }
 
+Activation parse_activation(std::string_view name) {
+  if (name.empty() || name == "none") return Activation::kNone;
+  if (name != "relu") fail(ResidualNormOp::kName, ": the activation must be none or relu, but it is ", name);
+  return Activation::kRelu;
+}
+
 FusedFcOutputs fused_fc_elementwise_layernorm(const DistTensor& x, const DistTensor& w, const DistTensor& y,
                                               const FusedFcOptions& options) {
   constexpr std::string_view kName = ResidualNormOp::kName;

@@ -29,6 +29,14 @@ class CudaBackend final : public internal::DeviceBackend {
     copy_to_host(nullptr, nullptr, 0);
   }
 
+  void finish_queued_work() override { wait_for_device("work on memory that another library owns"); }
+
+  int device_index() const override {
+    int index = 0;
+    check(cudaGetDevice(&index), "cudaGetDevice");
+    return index;
+  }
+
   std::unique_ptr<internal::Transport> make_transport(internal::Communicator& group) override {
     return choose_transport(group);
   }

@@ -26,6 +26,10 @@ class DeviceBackend {
   // kernels have flagged.
   virtual void copy(void* to, Device to_device, const void* from, Device from_device, std::int64_t bytes) = 0;
   virtual void synchronize() = 0;
+  // Only waits: an error in the data is left for the next read.
+  virtual void finish_queued_work() = 0;
+  // CUDA's number for this rank's GPU.
+  virtual int device_index() const = 0;
 
   // Collective over `group`, whose transport for the CPU is ready.
   virtual std::unique_ptr<Transport> make_transport(Communicator& group) = 0;

@@ -1,0 +1,31 @@
+add_executable(replay_cases case.cc main.cc placing.cc replay.cc steps.cc verdict.cc)
+target_include_directories(replay_cases PRIVATE ..)
+target_link_libraries(replay_cases PRIVATE meshgrad meshgrad_warnings nlohmann_json::nlohmann_json absl::flags
+                      absl::flags_parse absl::log_flags absl::strings)
+# Only the files that run for each placement are worth the optimiser's time.
+set_source_files_properties(case.cc main.cc steps.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(placing.cc replay.cc verdict.cc PROPERTIES COMPILE_OPTIONS -O1)
+
+set(data "${CMAKE_CURRENT_SOURCE_DIR}/../data")
+set(replay $<TARGET_FILE:replay_cases>)
+
+function(add_replay_tests kind)
+  foreach(mesh IN LISTS ARGN)
+    string(REPLACE x * product ${mesh})
+    math(EXPR ranks ${product})
+    meshgrad_add_test(replay.${kind}.${mesh} RANKS ${ranks} COMMAND ${replay} "${data}/${kind}_cases.jsonl" --mesh=${mesh})
+    set_tests_properties(replay.${kind}.${mesh} PROPERTIES FAIL_REGULAR_EXPRESSION "^0 passed")
+  endforeach()
+endfunction()
+
+add_replay_tests(op 1 2 3 2x2)
+add_replay_tests(layout 4 2x3 2x4)
+meshgrad_add_test(replay.bad_input RANKS 1 COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/bad_input_test.sh" ${replay})
+
+if(MESHGRAD_HAS_CUDA)
+  foreach(ranks 1 2)
+    meshgrad_add_test(replay.cuda_on_host.${ranks} RANKS ${ranks}
+                      COMMAND ${replay} "${data}/op_cases.jsonl" --mesh=${ranks} --device=cuda
+                      ENVIRONMENT "MESHGRAD_CUDA_LIBRARY=$<TARGET_FILE:meshgrad_cuda_on_host>")
+  endforeach()
+endif()

@@ -14,10 +14,10 @@
 #endif
 
 // The best version of a function of HWY_NAMESPACE that this CPU can run.
-#define MESHGRAD_BEST(function)           \
-  [] {                                    \
-    HWY_EXPORT_T(versions, function);     \
-    return HWY_DYNAMIC_POINTER(versions); \
+#define MESHGRAD_BEST(function)             \
+  [] {                                      \
+    HWY_EXPORT_T(versions, function);       \
+    return HWY_DYNAMIC_POINTER_T(versions); \
   }()
 
 // The same for a template on float or double. Float64 is for checking, so only its baseline version is compiled.

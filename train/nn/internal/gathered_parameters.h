@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+
+#include "meshgrad/autograd/internal/saved_tensor.h"
+#include "meshgrad/reshard/internal/shard_bundle.h"
+
+namespace meshgrad::internal {
+
+// Gathers a model's sharded parameters for use, one unit to a collective. It holds only the unit in use and the one
+// being prefetched. The tape does not keep a gathered parameter, but asks for it again. Every decision follows from the
+// order of calls, which is the same on all ranks of a mesh.
+class GatheredParameters final : public RefCounted {
+ public:
+  // Returns the parameter's index. A unit's parameters are added one after another, and units in order of use.
+  int add(const std::string& unit, const DistTensor& parameter, int axis, DType compute_dtype);
+
+  // The parameter, replicated along its axis and in the compute dtype, on the tape.
+  DistTensor use(int index);
+
+ private:
+  class Origin;
+
+  struct Member {
+    DistTensor parameter;
+    int unit;
+    int place;  // in the unit
+  };
+  struct Unit {
+    std::string name;
+    int axis;
+    DType dtype;
+    std::vector<DistTensor> parameters;
+    bool saved = false;  // whether an op has ever saved one of them, so that backward will want it
+  };
+  struct Gather {
+    int unit = -1;
+    std::uint64_t version = 0;
+    std::optional<ShardBundle> bundle;
+    DenseTensor buffer;
+    Pending pending;
+    std::vector<DistTensor> wholes;
+  };
+
+  DistTensor whole(int index);
+  bool holds(const Gather& gather, int unit) const;
+  Gather start(int unit) const;
+  void finish(Gather& gather) const;
+  int successor(int unit) const;
+
+  std::vector<Member> members_;
+  std::vector<Unit> units_;
+  Gather current_;
+  Gather next_;
+};
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,91 @@
+#include "meshgrad/train/nn/layers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "meshgrad/autograd/scopes.h"
+#include "meshgrad/eager/internal/generator.h"
+#include "meshgrad/eager/ops/indexing.h"
+#include "meshgrad/eager/ops/matmul.h"
+#include "meshgrad/eager/ops/norm.h"
+#include "meshgrad/eager/random.h"
+#include "meshgrad/runtime/internal/fail.h"
+
+namespace meshgrad::nn {
+namespace {
+
+// The result of `op`, placed by `output` straight from any pending sum.
+template <class Op>
+DistTensor placed(const Boundary& output, const Op& op) {
+  if (!output.is_placed()) return op();
+  const auto pending = [&] {
+    const KeepPartial keep;
+    return op();
+  };
+  return output(pending());
+}
+
+std::int64_t head_size(std::int64_t width, std::int64_t heads) {
+  if (heads < 1 || width % heads != 0)
+    internal::fail("SelfAttention: ", heads, " heads do not divide the width ", width);
+  return width / heads;
+}
+
+}  // namespace
+
+Linear::Linear(const Scope& scope, const Shape& in, const Shape& out, const LinearOptions& options)
+    : Module(scope), in_dims_(in.ndim()) {
+  const Init standard = uniform_init(1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(1, in.numel()))));
+  weight = parameter("weight", out.append(in), options.weight_init ? options.weight_init : standard);
+  if (options.bias) bias = parameter("bias", out, options.bias_init ? options.bias_init : standard);
+}
+
+Linear::Linear(const Scope& scope, const Parameter& tied_weight) : Module(scope), weight(tied(tied_weight)) {}
+
+DistTensor Linear::operator()(const DistTensor& x) const {
+  const DistTensor input = input_(x);
+  const DistTensor w = weight();
+  const DistTensor b = bias();
+  return placed(output_, [&] { return linear(input, w, b, in_dims_); });
+}
+
+Embedding::Embedding(const Scope& scope, std::int64_t entries, std::int64_t width, const Init& init)
+    : Module(scope), weight(parameter("weight", {entries, width}, init)) {}
+
+DistTensor Embedding::operator()(const DistTensor& ids) const {
+  const DistTensor input = input_(ids);
+  const DistTensor table = weight();
+  return placed(output_, [&] { return embedding(input, table); });
+}
+
+LayerNorm::LayerNorm(const Scope& scope, std::int64_t width, double eps)
+    : Module(scope),
+      weight(parameter("weight", {width}, constant_init(1))),
+      bias(parameter("bias", {width}, constant_init(0))),
+      eps_(eps) {}
+
+DistTensor LayerNorm::operator()(const DistTensor& x) const {
+  const DistTensor input = input_(x);
+  const DistTensor scale = weight();
+  return layer_norm(input, scale, bias(), eps_);
+}
+
+Dropout::Dropout(const Scope& scope, double p) : Module(scope), p_(p) { internal::check_probability("Dropout", p); }
+
+DistTensor Dropout::operator()(const DistTensor& x) const { return dropout(x, p_, is_training()); }
+
+SelfAttention::SelfAttention(const Scope& scope, std::int64_t width, std::int64_t heads,
+                             const SelfAttentionOptions& options)
+    : Module(scope),
+      qkv(scope / "qkv", Shape{width}, Shape{heads, 3, head_size(width, heads)}, options.qkv),
+      out(scope / "out", Shape{heads, head_size(width, heads)}, Shape{width}, options.out),
+      causal_(options.causal),
+      dropout_(options.dropout) {
+  internal::check_probability("SelfAttention", dropout_);
+}
+
+DistTensor SelfAttention::operator()(const DistTensor& x, const DistTensor& mask) const {
+  return out(packed_attention(qkv(x), {.causal = causal_, .mask = mask, .dropout = is_training() ? dropout_ : 0}));
+}
+
+}  // namespace meshgrad::nn

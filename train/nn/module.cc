@@ -1,0 +1,237 @@
+#include "meshgrad/train/nn/module.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <map>
+
+#include "meshgrad/autograd/scopes.h"
+#include "meshgrad/eager/layout.h"
+#include "meshgrad/eager/ops/arithmetic.h"
+#include "meshgrad/eager/ops/unary.h"
+#include "meshgrad/eager/random.h"
+#include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/train/nn/internal/gathered_parameters.h"
+
+namespace meshgrad {
+
+using internal::fail;
+
+namespace {
+
+bool matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+// What the scopes of one model share.
+struct Model {
+  explicit Model(const nn::Plan& plan)
+      : plan(plan), placement_used(plan.placements.size()), mesh_used(plan.meshes.size()) {}
+
+  nn::Plan plan;
+  std::vector<bool> placement_used;
+  std::vector<bool> mesh_used;
+  NamedTensors parameters;
+  std::map<std::string, bool> training;  // by module
+  internal::Ref<internal::GatheredParameters> gatherer = internal::make_ref<internal::GatheredParameters>();
+};
+
+}  // namespace
+
+struct internal::ScopeNode {
+  std::string full_name(const std::string& name) const { return path.empty() ? name : path + '.' + name; }
+  bool holds(const std::string& name) const { return path.empty() || name == path || name.starts_with(path + '.'); }
+
+  // The plan's placements for a name, by axis.
+  std::vector<std::pair<int, Placement>> placements_for(const std::string& name) const {
+    std::vector<std::pair<int, Placement>> found;
+    for (std::size_t i = 0; i < model->plan.placements.size(); ++i) {
+      const nn::Plan::Place& rule = model->plan.placements[i];
+      if (!matches(rule.pattern, name)) continue;
+      model->placement_used[i] = true;
+      if (mesh.has_axis(rule.axis)) found.emplace_back(mesh.axis(rule.axis), rule.placement);
+    }
+    return found;
+  }
+
+  std::shared_ptr<Model> model;
+  std::string path;
+  Mesh mesh;
+  std::string unit;  // the enclosing module whose parameters are gathered together, if any
+  bool* training;
+};
+
+namespace nn {
+namespace {
+
+// The dim to shard for storage: one that no axis cuts yet, and the first if it is long enough, as its pieces are
+// contiguous. -1 if there is none.
+int storage_dim(const Spec& spec, int ranks) {
+  int best = -1;
+  for (int dim = 0; dim < spec.ndim(); ++dim) {
+    if (std::ranges::count(spec.placements(), Shard(dim)) > 0) continue;
+    if (spec.shape()[dim] % ranks == 0) return dim;
+    if (best < 0 || spec.shape()[dim] > spec.shape()[best]) best = dim;
+  }
+  return best;
+}
+
+void check_rules_used(const Model& model) {
+  const auto check = [](const std::vector<bool>& used, const auto& rules) {
+    for (std::size_t i = 0; i < used.size(); ++i) {
+      if (!used[i]) fail("the plan's pattern \"", rules[i].pattern, "\" matches nothing in the model");
+    }
+  };
+  check(model.placement_used, model.plan.placements);
+  check(model.mesh_used, model.plan.meshes);
+}
+
+}  // namespace
+
+Scope::Scope(const Plan& plan) {
+  if (!plan.shard_parameters_over.empty()) plan.mesh.axis(plan.shard_parameters_over);
+  auto model = std::make_shared<Model>(plan);
+  bool* training = &(model->training[""] = true);
+  node_ = std::make_shared<internal::ScopeNode>(internal::ScopeNode{std::move(model), "", plan.mesh, "", training});
+}
+
+Scope Scope::operator/(const std::string& name) const {
+  auto child = std::make_shared<internal::ScopeNode>(*node_);
+  Model& model = *child->model;
+  child->path = node_->full_name(name);
+  child->training = &model.training.emplace(child->path, *node_->training).first->second;
+  if (child->unit.empty() && matches(model.plan.gather_units, child->path)) child->unit = child->path;
+  for (std::size_t i = 0; i < model.plan.meshes.size(); ++i) {
+    if (!matches(model.plan.meshes[i].pattern, child->path)) continue;
+    model.mesh_used[i] = true;
+    child->mesh = model.plan.meshes[i].mesh;
+  }
+  return Scope(std::move(child));
+}
+
+Init constant_init(double value) {
+  return [value](const Shape& shape, const DistAttr& attr, DType dtype, Device device) {
+    return full(shape, value, attr.mesh, attr.placements, {dtype, device});
+  };
+}
+
+Init normal_init(double deviation) {
+  return [deviation](const Shape& shape, const DistAttr& attr, DType dtype, Device device) {
+    return randn(shape, attr.mesh, attr.placements, {dtype, device}) * deviation;
+  };
+}
+
+Init uniform_init(double bound) {
+  return [bound](const Shape& shape, const DistAttr& attr, DType dtype, Device device) {
+    return (rand(shape, attr.mesh, attr.placements, {dtype, device}) - 0.5) * (2 * bound);
+  };
+}
+
+DistTensor Parameter::operator()() const {
+  if (!tensor_.defined()) return {};
+  const DType dtype = compute_dtype_.value_or(tensor_.dtype());
+  if (used_as_->mesh != tensor_.mesh()) return cast(reshard(tensor_, used_as_->mesh, used_as_->placements), dtype);
+  return gatherer_ ? gatherer_->use(index_) : cast(tensor_, dtype);
+}
+
+DistTensor Boundary::operator()(const DistTensor& x) const {
+  if (x.mesh() == mesh_ && placements_.empty()) return x;
+  Placements placements = x.mesh().num_axes() == mesh_.num_axes() ? x.placements() : Placements(mesh_.num_axes());
+  if (!internal::modes.keep_partial) std::ranges::replace_if(placements, &Placement::is_partial, Replicate());
+  for (const auto& [axis, placement] : placements_) placements[axis] = placement;
+  return x.mesh() == mesh_ && placements == x.placements() ? x : reshard(x, mesh_, placements);
+}
+
+const Mesh& Module::mesh() const { return node_->mesh; }
+
+NamedTensors Module::named_parameters() const {
+  if (node_->path.empty()) check_rules_used(*node_->model);
+  NamedTensors own;
+  for (const NamedTensor& parameter : node_->model->parameters) {
+    if (node_->holds(parameter.name)) own.push_back(parameter);
+  }
+  return own;
+}
+
+void Module::train(bool training) const {
+  for (auto& [path, flag] : node_->model->training) {
+    if (node_->holds(path)) flag = training;
+  }
+}
+
+bool Module::is_training() const { return *node_->training; }
+
+void Module::to(Device device) const {
+  const NoGrad no_grad;
+  for (const NamedTensor& parameter : named_parameters()) {
+    if (parameter.tensor.device() == device) continue;
+    const DistTensor moved = meshgrad::to(parameter.tensor, device);
+    internal::TensorImpl& impl = impl_of(parameter.tensor);
+    impl.spec = internal::spec_of(moved);
+    impl.local = moved.local();
+    impl.edge = {};
+  }
+}
+
+Parameter Module::parameter(const std::string& name, const Shape& shape, const Init& init) const {
+  Model& model = *node_->model;
+  const Plan& plan = model.plan;
+  const std::string full_name = node_->full_name(name);
+  if (std::ranges::count(model.parameters, full_name, &NamedTensor::name) > 0)
+    fail("two parameters are named ", full_name);
+  Placements placements(mesh().num_axes());
+  for (const auto& [axis, placement] : node_->placements_for(full_name)) placements[axis] = placement;
+  internal::SpecRef spec;
+  try {
+    spec = internal::make_spec(shape, plan.dtype, plan.device, mesh(), placements);
+  } catch (const Error& error) {
+    fail("the parameter ", full_name, ": ", error.what());
+  }
+  if (internal::partial_axes(*spec) != 0) fail("the parameter ", full_name, " cannot be Partial");
+
+  Parameter result;
+  result.compute_dtype_ = plan.compute_dtype;
+  result.used_as_ = spec->dist_attr();
+  const int axis = plan.shard_parameters_over.empty() ? -1 : mesh().axis(plan.shard_parameters_over);
+  const int ranks = axis >= 0 && placements[axis].is_replicate() ? mesh().axes()[axis].size : 1;
+  const int dim = ranks > 1 ? storage_dim(*spec, ranks) : -1;
+  placements = spec->placements();
+  if (dim >= 0) placements[axis] = Shard(dim);
+  spec = internal::with_placements(*spec, placements);
+  result.tensor_ = internal::empty_tensor(spec);
+  assign(result.tensor_, init(shape, spec->dist_attr(), plan.dtype, plan.device));
+  result.tensor_.set_requires_grad(true);
+  if (dim >= 0) {
+    result.gatherer_ = model.gatherer;
+    result.index_ = model.gatherer->add(node_->unit.empty() ? node_->path : node_->unit, result.tensor_, axis,
+                                        plan.compute_dtype.value_or(plan.dtype));
+  }
+  model.parameters.push_back({full_name, result.tensor_});
+  return result;
+}
+
+Parameter Module::tied(const Parameter& other) const {
+  Parameter result = other;
+  if (result.used_as_) result.used_as_->mesh = mesh();
+  return result;
+}
+
+Boundary Module::boundary(const std::string& name) const {
+  Boundary result(mesh());
+  result.placements_ = node_->placements_for(node_->full_name(name));
+  return result;
+}
+
+void assign(const DistTensor& parameter, const DistTensor& values) {
+  if (!parameter.is_leaf()) fail("assign: ", parameter, " is the result of an op, not a leaf");
+  if (values.shape() != parameter.shape()) fail("assign: cannot give ", parameter, " the values of ", values);
+  const NoGrad no_grad;
+  const DistTensor converted = to(cast(values, parameter.dtype()), parameter.device());
+  const bool fits = converted.dist_attr() == parameter.dist_attr();
+  parameter.local().copy_from(
+      (fits ? converted : reshard(converted, parameter.mesh(), parameter.placements())).local());
+  ++storage_of(parameter.local()).version;
+}
+
+}  // namespace nn
+}  // namespace meshgrad

@@ -1,0 +1,63 @@
+#include "meshgrad/train/optim/internal/job_sums.h"
+
+#include <algorithm>
+
+#include "meshgrad/eager/ops/arithmetic.h"
+#include "meshgrad/eager/ops/reduction.h"
+#include "meshgrad/eager/ops/unary.h"
+#include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/kernels/internal/elementwise.h"
+#include "meshgrad/kernels/internal/optimizer.h"
+#include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/runtime.h"
+
+namespace meshgrad::internal {
+namespace {
+
+// The axes along which ranks hold the same part.
+AxisSet copies_of(const JobSums::Part& part) {
+  const AxisSet sliced = part.sliced_along < 0 ? 0 : axis_bit(part.sliced_along);
+  return replicated_axes(*part.spec) & data_of(part.spec->mesh()).long_axes & ~sliced;
+}
+
+bool is_everywhere(const JobSums::Part& part) {
+  const Mesh& mesh = part.spec->mesh();
+  return mesh == Mesh::local() || (mesh.size() == world_size() && copies_of(part) == data_of(mesh).long_axes);
+}
+
+bool counts_here(const JobSums::Part& part) {
+  const Mesh& mesh = part.spec->mesh();
+  if (!mesh.contains_this_rank()) return false;
+  for (int axis = 0; axis < mesh.num_axes(); ++axis) {
+    if ((copies_of(part) & axis_bit(axis)) != 0 && mesh.coordinate()[axis] != 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+JobSums::JobSums(const std::vector<Part>& parts) : communicates_(!std::ranges::all_of(parts, is_everywhere)) {
+  const DenseTensor counts = DenseTensor::empty({std::ssize(parts), 1}, DType::kBool);
+  std::ranges::transform(parts, counts.data<bool>(), counts_here);
+  counts_ = counts.to(parts.empty() ? Device::kCpu : parts[0].spec->device());
+}
+
+void JobSums::add_up(const DenseTensor& sums) const {
+  if (!communicates_) return;
+  const DenseTensor zero = DenseTensor::empty({}, DType::kFloat64, sums.device());
+  kernels::fill(0, zero);
+  kernels::where(counts_, sums, zero, sums);
+  Communicator::world().all_reduce(sums, sums, ReduceOp::kSum);
+}
+
+DistTensor JobSums::norm(std::span<const DenseTensor> parts) const {
+  const DistTensor squares =
+      empty_tensor(make_spec(counts_.shape(), DType::kFloat64, counts_.device(), Mesh::local(), {}));
+  kernels::sum_squares(parts, squares.local());
+  add_up(squares.local());
+  return sqrt(sum(squares));
+}
+
+DistTensor clip_factor(const DistTensor& norm, double limit) { return clamp(limit / (norm + 1e-6), std::nullopt, 1); }
+
+}  // namespace meshgrad::internal

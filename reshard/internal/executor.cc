@@ -10,6 +10,7 @@
 #include "meshgrad/dist_tensor/internal/make_tensor.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/reshard/internal/boxes.h"
+#include "meshgrad/reshard/internal/exchange.h"
 #include "meshgrad/runtime/comm_stats.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/internal/log.h"
@@ -62,51 +63,8 @@ DenseTensor all_reduce(const ReshardStep& step, DenseTensor in) {
   return in;
 }
 
-// Whether the rank at `sender` in the mesh of `from` is the one, among those with its shard, that serves a receiver. A
-// receiver inside that mesh is served by a rank with its own replica and addend; others spread over the replicas.
-bool serves(const Spec& from, int sender, const Mesh& receivers, int receiver) {
-  const MeshData& mesh = data_of(from.mesh());
-  const auto inside = std::ranges::find(mesh.ranks, receivers.ranks()[receiver]);
-  const int twin = inside != mesh.ranks.end() ? static_cast<int>(inside - mesh.ranks.begin()) : receiver;
-  const std::vector<int> wanted = mesh.coordinate_of(twin % from.mesh().size());
-  const std::vector<int> offered = mesh.coordinate_of(sender);
-  for (std::size_t axis = 0; axis < wanted.size(); ++axis) {
-    if (!from.placements()[axis].is_shard() && wanted[axis] != offered[axis]) return false;
-  }
-  return true;
-}
-
-void exchange(const ReshardStep& step, Held in, Held out) {
-  const MeshData& senders = data_of(step.from->mesh());
-  const MeshData& receivers = data_of(step.to->mesh());
-  const bool one_mesh = &senders == &receivers;
-  Communicator& group = one_mesh ? *senders.whole_group : Communicator::world();
-  if (group.size() > 1) group.transport(step.to->device());  // made by all, though only some may have boxes to move
-
-  std::vector<Transfer> sends;
-  for (int i = 0; senders.index >= 0 && i < std::ssize(receivers.ranks); ++i) {
-    const Box part = intersection(in.box, box_at(*step.to, receivers.coordinate_of(i)));
-    if (i == receivers.index || part.size.numel() == 0) continue;
-    if (!serves(*step.from, senders.index, step.to->mesh(), i)) continue;
-    sends.push_back({one_mesh ? i : receivers.ranks[i], pack(in, {&part, 1})});
-  }
-  std::vector<Transfer> receives;
-  std::vector<Box> parts;
-  for (int i = 0; receivers.index >= 0 && i < std::ssize(senders.ranks); ++i) {
-    const Box part = intersection(out.box, box_at(*step.from, senders.coordinate_of(i)));
-    if (i == senders.index || part.size.numel() == 0) continue;
-    if (!serves(*step.from, i, step.to->mesh(), receivers.index)) continue;
-    receives.push_back({one_mesh ? i : senders.ranks[i], landing_for(out, {&part, 1})});
-    parts.push_back(part);
-  }
-  group.exchange(sends, receives);
-  if (senders.index >= 0 && receivers.index >= 0) copy_overlap(in, out);
-  for (std::size_t i = 0; i < parts.size(); ++i) unpack(receives[i].tensor, out, {&parts[i], 1});
-}
-
 // The moves that fill a new shard.
 void move_into(const ReshardStep& step, Held in, Held out) {
-  if (step.move == Move::kExchange) return exchange(step, in, out);
   if (step.move == Move::kPad) {
     kernels::fill(identity_of(step.to->placements()[axis_of(step)].op(), step.to->dtype()), out.tensor);
   }
@@ -133,6 +91,7 @@ DenseTensor run(const ReshardStep& step, DenseTensor in) {
   if (step.from->mesh() == step.to->mesh() && !step.from->mesh().contains_this_rank()) return in;
   if (step.move == Move::kKeepOnFirst) return keep_on_first(step, in);
   if (step.move == Move::kAllReduce) return all_reduce(step, std::move(in));
+  if (step.move == Move::kExchange) return Exchange(*step.from, *step.to, in, Mode::kBlocking).finish();
   DenseTensor out = allocate_shard(*step.to);
   move_into(step, {in, step.from->local_box()}, {out, step.to->local_box()});
   return out;

@@ -1,0 +1,119 @@
+#include "meshgrad/train/pipeline/internal/rehearsal.h"
+
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+
+#include "meshgrad/autograd/internal/builtin_nodes.h"
+#include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/autograd/internal/stage_scope.h"
+#include "meshgrad/runtime/internal/fail.h"
+
+namespace meshgrad::internal {
+namespace {
+
+using pipeline::Tensors;
+
+void check_on(const Mesh& mesh, const Tensors& tensors, const std::string& what) {
+  for (const DistTensor& tensor : tensors) {
+    if (!tensor.defined() || tensor.mesh() != mesh)
+      fail("pipeline: ", what, " must be on the mesh ", mesh, ", but there is ", tensor, "; see mesh_of");
+  }
+}
+
+class Rehearser final : public StageScope {
+ public:
+  explicit Rehearser(const PipelineJob& job) : job_(job), before_(random_state()) { result_.random_after = before_; }
+  ~Rehearser() override { set_random_state(before_); }
+
+  Rehearsal run() && {
+    const Scoped<bool> no_storage(specs_only, true);
+    const Scoped<StageScope*> stage(modes.stage, this);
+    result_.chunks.resize(job_.microbatches.size());
+    for (int microbatch = 0; microbatch < std::ssize(job_.microbatches); ++microbatch) follow(microbatch);
+    // A leaf that only this pass knows was made by a layer. It has no storage, and will be another tensor next time.
+    for (const Tie& tie : result_.ties) {
+      if (impl_of(tie.leaf).use_count() == 1) fail("pipeline: a layer made ", tie.leaf, " on another stage's mesh");
+    }
+    return std::move(result_);
+  }
+
+  DistTensor fetch(const DistTensor& x, const Spec& to) override {
+    if (!x.is_leaf()) {
+      fail("pipeline: a layer can reshard only a leaf to another mesh, not ", x, "; return it from the layer instead");
+    }
+    const auto same = [&](const Tie& tie) { return &impl_of(tie.leaf) == &impl_of(x) && tie.copy.get() == &to; };
+    auto tie = std::ranges::find_if(result_.ties, same);
+    if (tie == result_.ties.end()) tie = result_.ties.insert(tie, {x, SpecRef(&to)});
+    fetched_.emplace_back(tie - result_.ties.begin(), reshard_recorded(x, to, {}));
+    return fetched_.back().second;
+  }
+
+ private:
+  void follow(int microbatch) {
+    const pipeline::MicroBatch& given = job_.microbatches[microbatch];
+    check_on(job_.stages.front(), given.inputs, "a micro-batch's inputs");
+    set_random_state({before_.seed, before_.draws, before_.first_row + given.first_row});
+    std::vector<Rehearsal::Chunk>& chunks = result_.chunks[microbatch];
+    std::vector<Tensors> received;
+    Tensors values = given.inputs;
+    for (int chunk = 0; chunk < std::ssize(job_.chunks); ++chunk) {
+      chunks.push_back({random_state()});
+      values = job_.run_chunk(chunk, microbatch, values);
+      check_on(job_.mesh_of(chunk), values, "the results of chunk " + std::to_string(chunk));
+      for (DistTensor& value : values) {
+        if (chunk + 1 == std::ssize(job_.chunks)) {
+          chunks.back().outputs.push_back({spec_of(value)});
+          continue;
+        }
+        const SpecRef sent = without_partial(value.spec());
+        const SpecRef next =
+            make_spec(sent->shape(), sent->dtype(), sent->device(), job_.mesh_of(chunk + 1), sent->placements());
+        value = reshard_recorded(value, *next, {});
+        chunks.back().outputs.push_back({sent, next, value.requires_grad()});
+      }
+      received.push_back(values);
+    }
+    result_.random_after.draws = std::max(result_.random_after.draws, random_state().draws);
+    if (job_.loss != nullptr) mark_gradients(chunks, received);
+    fetched_.clear();
+  }
+
+  void mark_gradients(std::vector<Rehearsal::Chunk>& chunks, const std::vector<Tensors>& received) {
+    const DistTensor& loss = received.back()[0];
+    if (loss.numel() != 1 || !loss.requires_grad())
+      fail("pipeline: the loss must be one number that requires a gradient, but it is ", loss);
+    absl::flat_hash_set<const Node*> reached;
+    for (std::vector<Node*> open{edge_of(loss).node.get()}; !open.empty();) {
+      Node* node = open.back();
+      open.pop_back();
+      if (node == nullptr || !reached.insert(node).second) continue;
+      if (node->is_leaf && leaves_.insert(node).second) result_.leaves.emplace_back(static_cast<Leaf*>(node));
+      for (const Edge& edge : node->edges) open.push_back(edge.node.get());
+    }
+    const auto is_reached = [&](const DistTensor& x) { return reached.contains(impl_of(x).edge.node.get()); };
+    for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {
+      for (std::size_t i = 0; i < received[chunk].size(); ++i)
+        chunks[chunk].outputs[i].gets_grad = is_reached(received[chunk][i]);
+    }
+    for (const auto& [tie, copy] : fetched_) result_.ties[tie].gets_grad |= is_reached(copy);
+  }
+
+  const PipelineJob& job_;
+  RandomState before_;
+  Rehearsal result_;
+  std::vector<std::pair<std::size_t, DistTensor>> fetched_;
+  absl::flat_hash_set<const Node*> leaves_;
+};
+
+}  // namespace
+
+Tensors PipelineJob::run_chunk(int chunk, int microbatch, const Tensors& inputs) const {
+  Tensors outputs = chunks[chunk](inputs);
+  if (loss == nullptr || chunk + 1 < std::ssize(chunks)) return outputs;
+  return {(*loss)(outputs, microbatches[microbatch].targets)};
+}
+
+Rehearsal rehearse(const PipelineJob& job) { return Rehearser(job).run(); }
+
+}  // namespace meshgrad::internal

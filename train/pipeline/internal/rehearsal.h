@@ -1,0 +1,50 @@
+// The storage-free pass from which every rank learns all that the stages will exchange, with no handshake.
+#pragma once
+
+#include "meshgrad/autograd/internal/leaf.h"
+#include "meshgrad/eager/random.h"
+#include "meshgrad/train/pipeline/pipeline.h"
+
+namespace meshgrad::internal {
+
+struct PipelineJob {
+  const std::vector<Mesh>& stages;
+  const std::vector<pipeline::Layer>& chunks;
+  const std::vector<pipeline::MicroBatch>& microbatches;
+  const pipeline::Loss* loss;  // null for forward alone
+
+  const Mesh& mesh_of(int chunk) const { return stages[chunk % stages.size()]; }
+  // The last chunk ends in the loss, if there is one.
+  pipeline::Tensors run_chunk(int chunk, int microbatch, const pipeline::Tensors& inputs) const;
+};
+
+// One tensor on its way from a chunk to the next.
+struct Crossing {
+  SpecRef sent;
+  SpecRef received;
+  bool requires_grad;
+  bool gets_grad;  // the loss depends on it
+};
+
+// A leaf that a stage reads from another mesh. It is copied there once for all micro-batches.
+struct Tie {
+  DistTensor leaf;
+  SpecRef copy;
+  bool gets_grad = false;
+};
+
+struct Rehearsal {
+  struct Chunk {
+    RandomState random;
+    std::vector<Crossing> outputs;  // of the last chunk, only `sent` is set
+  };
+
+  std::vector<std::vector<Chunk>> chunks;  // by micro-batch
+  std::vector<Tie> ties;
+  std::vector<Ref<Leaf>> leaves;  // those that will get a gradient
+  RandomState random_after;
+};
+
+Rehearsal rehearse(const PipelineJob& job);
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,241 @@
+// Transfers have one global order: that in which the simulation finishes the actions that produce them. Each rank
+// starts its own in that order, so they match without tags, and could not deadlock even if every send blocked. It waits
+// for one only when it needs the data, so they overlap with compute.
+#include "meshgrad/train/pipeline/internal/stage_runner.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "meshgrad/autograd/backward.h"
+#include "meshgrad/autograd/internal/builtin_nodes.h"
+#include "meshgrad/autograd/internal/stage_scope.h"
+#include "meshgrad/autograd/scopes.h"
+#include "meshgrad/reshard/internal/exchange.h"
+#include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/log.h"
+
+namespace meshgrad::internal {
+namespace {
+
+using pipeline::Action;
+using pipeline::Tensors;
+
+constexpr Cause kCause{"boundary of", "a pipeline chunk"};
+
+// What an action hands to the one that follows it.
+struct Handover {
+  std::int64_t time;
+  int sender;
+  Action producer;
+
+  Action consumer() const {
+    return {producer.backward, producer.chunk + (producer.backward ? -1 : 1), producer.microbatch};
+  }
+};
+
+class StageRunner final : public StageScope {
+ public:
+  StageRunner(const PipelineJob& job, const pipeline::Schedule& schedule)
+      : job_(job),
+        schedule_(schedule),
+        rehearsal_(rehearse(job)),
+        stage_(static_cast<int>(std::ranges::find_if(job.stages, &Mesh::contains_this_rank) - job.stages.begin())),
+        states_(job.chunks.size() * job.microbatches.size()),
+        results_(job.microbatches.size()) {}
+
+  std::vector<Tensors> run() && {
+    connect();
+    copy_tied_leaves();
+    if (stage_ < stages()) run_actions();
+    return_tied_gradients();
+    fill_in_other_stages();
+    set_random_state(rehearsal_.random_after);
+    return std::move(results_);
+  }
+
+  DistTensor fetch(const DistTensor& x, const Spec& to) override {
+    for (std::size_t i = 0; i < copies_.size(); ++i) {
+      if (&impl_of(rehearsal_.ties[i].leaf) == &impl_of(x) && &copies_[i].spec() == &to) return copies_[i];
+    }
+    fail("pipeline: a layer resharded ", x, " to another mesh, which it did not do when its shapes were worked out");
+  }
+
+ private:
+  // Of one chunk for one micro-batch.
+  struct State {
+    Tensors inputs;
+    Tensors outputs;
+    Tensors arrived;  // for its next action, from a chunk on this stage
+    std::vector<Exchange> arriving;
+  };
+
+  int stages() const { return static_cast<int>(job_.stages.size()); }
+  int last_chunk() const { return static_cast<int>(job_.chunks.size()) - 1; }
+  State& state_of(const Action& a) { return states_[a.microbatch * job_.chunks.size() + a.chunk]; }
+  const std::vector<Crossing>& crossings_after(int chunk, int microbatch) const {
+    return rehearsal_.chunks[microbatch][chunk].outputs;
+  }
+  bool hands_over(const Action& a) const { return a.chunk != (a.backward ? 0 : last_chunk()); }
+
+  // A GPU's transport is made by all ranks together, so not in the middle of the schedule.
+  void connect() const {
+    if (stages() == 1) return;
+    for (const std::vector<Rehearsal::Chunk>& chunks : rehearsal_.chunks) {
+      for (const Rehearsal::Chunk& chunk : chunks) {
+        for (const Crossing& crossing : chunk.outputs) Communicator::world().transport(crossing.sent->device());
+      }
+    }
+  }
+
+  void copy_tied_leaves() {
+    for (const Tie& tie : rehearsal_.ties) {
+      copies_.push_back(reshard_recorded(detached(tie.leaf), *tie.copy, {"copy of", "a tied weight"}));
+      copies_.back().set_requires_grad(tie.leaf.requires_grad());
+    }
+  }
+
+  void return_tied_gradients() {
+    const DeferGradReduction defer;
+    for (std::size_t i = 0; i < copies_.size(); ++i) {
+      const Tie& tie = rehearsal_.ties[i];
+      if (!tie.gets_grad) continue;
+      const DistTensor total =
+          tie.copy->mesh().contains_this_rank() ? grad(copies_[i]) : empty_tensor(without_partial(*tie.copy));
+      backward(tie.leaf, conform(total, *without_partial(tie.leaf.spec()), {"gradient of", "a tied weight"}));
+    }
+  }
+
+  // Ranks outside a mesh hold its tensors' specs, as they would after running the ops themselves.
+  void fill_in_other_stages() {
+    for (const Ref<Leaf>& leaf : rehearsal_.leaves) {
+      if (!leaf->grad_specs[0]->mesh().contains_this_rank()) leaf->accumulate(empty_tensor(leaf->grad_specs[0]));
+    }
+    if (stage_ == stages() - 1) return;
+    for (int microbatch = 0; microbatch < std::ssize(results_); ++microbatch) {
+      for (const Crossing& result : crossings_after(last_chunk(), microbatch))
+        results_[microbatch].push_back(empty_tensor(result.sent));
+    }
+  }
+
+  std::deque<Handover> incoming_in_order(const pipeline::Simulation& simulation) const {
+    std::deque<Handover> incoming;
+    for (int sender = 0; sender < stages() && stages() > 1; ++sender) {
+      for (std::size_t i = 0; i < schedule_.stages[sender].size(); ++i) {
+        const Handover handover{simulation.finish[sender][i], sender, schedule_.stages[sender][i]};
+        if (hands_over(handover.producer) && handover.consumer().chunk % stages() == stage_)
+          incoming.push_back(handover);
+      }
+    }
+    std::ranges::stable_sort(incoming, {}, &Handover::time);
+    return incoming;
+  }
+
+  void run_actions() {
+    const pipeline::Simulation simulation = pipeline::simulate(schedule_);
+    std::deque<Handover> incoming = incoming_in_order(simulation);
+    const auto receive_before = [&](std::int64_t time, int sender) {
+      for (; !incoming.empty() && std::pair(incoming[0].time, incoming[0].sender) < std::pair(time, sender);
+           incoming.pop_front()) {
+        state_of(incoming[0].consumer()).arriving = start_transfer(incoming[0].producer, {});
+      }
+    };
+    const Scoped<StageScope*> scope(modes.stage, this);
+    const std::vector<Action>& actions = schedule_.stages[stage_];
+    std::vector<Exchange> sending;
+    for (std::size_t i = 0; i < actions.size(); ++i) {
+      const Action& action = actions[i];
+      const Handover handover{simulation.finish[stage_][i], stage_, action};
+      receive_before(handover.time - (action.backward ? 2 : 1), stages());
+      MESHGRAD_VLOG(3, "pipeline ", action.backward ? "backward" : "forward", " of chunk ", action.chunk,
+                    ", micro-batch ", action.microbatch);
+      // With more stages, an all-reduce in the last backward would hold up the gradient that the next one waits for.
+      const DeferGradReduction defer(modes.defer_reduction || stages() > 1 || i + 1 < actions.size());
+      Tensors produced = action.backward ? run_backward_of(action) : run_forward_of(action);
+      if (!hands_over(action)) continue;
+      if (stages() == 1) {
+        state_of(handover.consumer()).arrived = std::move(produced);
+        continue;
+      }
+      receive_before(handover.time, stage_);
+      for (Exchange& earlier : std::exchange(sending, start_transfer(action, produced))) earlier.finish();
+    }
+    for (Exchange& last : sending) last.finish();
+  }
+
+  // The receiving side has no tensors to give.
+  std::vector<Exchange> start_transfer(const Action& producer, const Tensors& tensors) const {
+    std::vector<Exchange> exchanges;
+    for (const Crossing& crossing : crossings_after(producer.chunk - int{producer.backward}, producer.microbatch)) {
+      if (producer.backward && !crossing.gets_grad) continue;
+      const Spec& from = producer.backward ? *crossing.received : *crossing.sent;
+      const Spec& to = producer.backward ? *crossing.sent : *crossing.received;
+      MESHGRAD_VLOG(2, "reshard ", kCause.role, ' ', kCause.op, ": ", from, " -> ", to.dist_attr(), " by exchange, ",
+                    (tensors.empty() ? to : from).local_box().size.numel() * element_size(from.dtype()), " bytes");
+      exchanges.emplace_back(from, to, tensors.empty() ? allocate_shard(from) : tensors[exchanges.size()].local(),
+                             Mode::kAsync);
+    }
+    return exchanges;
+  }
+
+  Tensors take_arrived(const Action& action) {
+    State& state = state_of(action);
+    Tensors tensors = std::exchange(state.arrived, {});
+    for (Exchange& exchange : std::exchange(state.arriving, {}))
+      tensors.push_back(make_tensor(exchange.to(), exchange.finish()));
+    return tensors;
+  }
+
+  Tensors run_forward_of(const Action& action) {
+    Tensors inputs = action.chunk == 0 ? job_.microbatches[action.microbatch].inputs : take_arrived(action);
+    for (std::size_t i = 0; action.chunk > 0 && i < inputs.size(); ++i) {
+      inputs[i].set_requires_grad(crossings_after(action.chunk - 1, action.microbatch)[i].requires_grad);
+    }
+    set_random_state(rehearsal_.chunks[action.microbatch][action.chunk].random);
+    Tensors outputs = job_.run_chunk(action.chunk, action.microbatch, inputs);
+    const std::vector<Crossing>& expected = crossings_after(action.chunk, action.microbatch);
+    Tensors produced;
+    for (std::size_t i = 0; i < std::max(outputs.size(), expected.size()); ++i) {
+      if (outputs.size() != expected.size() ||
+          without_partial(outputs[i].spec()) != without_partial(*expected[i].sent)) {
+        fail("pipeline: chunk ", action.chunk, " returned other tensors than when its shapes were worked out");
+      }
+      produced.push_back(conform(detached(outputs[i]), *expected[i].sent, kCause));
+    }
+    if (action.chunk == last_chunk()) results_[action.microbatch] = produced;
+    if (job_.loss != nullptr) state_of(action) = {std::move(inputs), std::move(outputs)};
+    return produced;
+  }
+
+  Tensors run_backward_of(const Action& action) {
+    const Tensors seeds = take_arrived(action);
+    const State state = std::exchange(state_of(action), {});
+    Tensors roots;
+    for (std::size_t i = 0; i < state.outputs.size(); ++i) {
+      if (crossings_after(action.chunk, action.microbatch)[i].gets_grad) roots.push_back(state.outputs[i]);
+    }
+    backward_all(roots, seeds);
+    Tensors grads;
+    for (std::size_t i = 0; action.chunk > 0 && i < state.inputs.size(); ++i) {
+      if (!crossings_after(action.chunk - 1, action.microbatch)[i].gets_grad) continue;
+      const DistTensor found = grad(state.inputs[i]);
+      grads.push_back(found.defined() ? found : zeros_like(state.inputs[i]));
+    }
+    return grads;
+  }
+
+  const PipelineJob& job_;
+  const pipeline::Schedule& schedule_;
+  Rehearsal rehearsal_;
+  int stage_;  // past the last, for a rank that is in none
+  std::vector<State> states_;
+  Tensors copies_;
+  std::vector<Tensors> results_;
+};
+
+}  // namespace
+
+std::vector<Tensors> run_stages(const PipelineJob& job, const pipeline::Schedule& schedule) {
+  return StageRunner(job, schedule).run();
+}
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,117 @@
+#include "meshgrad/train/pipeline/pipeline.h"
+
+#include <algorithm>
+
+#include "meshgrad/autograd/scopes.h"
+#include "meshgrad/dist_tensor/internal/mesh_data.h"
+#include "meshgrad/eager/ops/arithmetic.h"
+#include "meshgrad/runtime/internal/log.h"
+#include "meshgrad/train/pipeline/internal/stage_runner.h"
+
+namespace meshgrad::pipeline {
+namespace {
+
+using internal::fail;
+
+std::vector<Mesh> stages_of(const Mesh& mesh, const std::string& axis_name) {
+  if (!mesh.has_axis(axis_name)) return {mesh};
+  const int axis = mesh.axis(axis_name);
+  std::vector<MeshAxis> axes = mesh.axes();
+  std::vector<std::vector<int>> ranks(std::exchange(axes[axis].size, 1));
+  for (int i = 0; i < mesh.size(); ++i) ranks[data_of(mesh).coordinate_of(i)[axis]].push_back(mesh.ranks()[i]);
+  std::vector<Mesh> meshes;
+  meshes.reserve(ranks.size());
+  for (const std::vector<int>& members : ranks) meshes.emplace_back(axes, members);
+  return meshes;
+}
+
+}  // namespace
+
+std::vector<Rows> split_rows(std::int64_t rows, int microbatches) {
+  if (microbatches < 1 || microbatches > rows) {
+    fail("a batch of ", rows, " rows cannot make ", microbatches, " micro-batches; use ", microbatches < 1 ? 1 : rows);
+  }
+  std::vector<Rows> parts;
+  for (std::int64_t i = 0, first = 0; i < microbatches; ++i, first += parts.back().count) {
+    parts.push_back({first, rows / microbatches + (i < rows % microbatches ? 1 : 0)});
+  }
+  return parts;
+}
+
+Pipeline::Pipeline(const Mesh& mesh, int layers, const PipelineOptions& options)
+    : layers_(layers), stage_meshes_(stages_of(mesh, options.axis)) {
+  const auto stages = static_cast<int>(stage_meshes_.size());
+  if (layers < stages)
+    fail("a pipeline of ", stages, " stages needs at least as many layers, but has ", layers, "; use at most ", layers,
+         " stages");
+  if (layers / stages < options.chunks) {
+    fail(stages, " stages of ", options.chunks, " chunks are more chunks than the ", layers, " layers; use ",
+         layers / stages, " for each stage");
+  }
+  set_schedule(make_schedule(options.schedule, stages, options.chunks, options.microbatches));
+}
+
+void Pipeline::set_schedule(Schedule schedule) {
+  const Simulation simulation = simulate(schedule);
+  if (schedule.stages.size() != stage_meshes_.size() ||
+      (!schedule_.stages.empty() && schedule.chunks != schedule_.chunks)) {
+    fail("set_schedule: the pipeline has ", stage_meshes_.size(), " stages of ", schedule_.chunks, " chunks");
+  }
+  if (std::ranges::none_of(schedule.stages[0], &Action::backward)) fail("set_schedule: the schedule has no backwards");
+  MESHGRAD_VLOG(1, "pipeline schedule, idle for ", simulation.idle, " units and busy for ", simulation.busy, ":\n",
+                schedule);
+  schedule_ = std::move(schedule);
+}
+
+// Spare layers go to the early chunks, because the last one also has the loss.
+int Pipeline::first_layer_of(int chunk) const {
+  const int chunks = static_cast<int>(stage_meshes_.size()) * schedule_.chunks;
+  return chunk * (layers_ / chunks) + std::min(chunk, layers_ % chunks);
+}
+
+const Mesh& Pipeline::mesh_of(int layer) const {
+  if (layer < 0 || layer >= layers_) fail("mesh_of: a pipeline of ", layers_, " layers has no layer ", layer);
+  int chunk = 0;
+  while (first_layer_of(chunk + 1) <= layer) ++chunk;
+  return stage_meshes_[chunk % stage_meshes_.size()];
+}
+
+std::vector<Layer> Pipeline::join_into_chunks(const std::vector<Layer>& layers) const {
+  if (std::ssize(layers) != layers_) fail("the pipeline was made for ", layers_, " layers, but got ", layers.size());
+  std::vector<Layer> chunks(stage_meshes_.size() * schedule_.chunks);
+  for (int chunk = 0; chunk < std::ssize(chunks); ++chunk) {
+    chunks[chunk] = [&layers, first = first_layer_of(chunk), end = first_layer_of(chunk + 1)](Tensors values) {
+      for (int layer = first; layer < end; ++layer) values = layers[layer](values);
+      return values;
+    };
+  }
+  return chunks;
+}
+
+DistTensor Pipeline::train(const std::vector<Layer>& layers, const std::vector<MicroBatch>& microbatches,
+                           const Loss& loss) const {
+  if (std::ssize(microbatches) != schedule_.microbatches) {
+    fail("the pipeline was made for ", schedule_.microbatches, " micro-batches, but got ", microbatches.size());
+  }
+  if (!is_grad_enabled()) fail("a pipeline cannot train under NoGrad; use evaluate");
+  const std::vector<Layer> chunks = join_into_chunks(layers);
+  const std::vector<Tensors> losses = internal::run_stages({stage_meshes_, chunks, microbatches, &loss}, schedule_);
+  const KeepPartial keep;
+  DistTensor total = losses[0][0];
+  for (std::size_t i = 1; i < losses.size(); ++i) total = total + losses[i][0];
+  return total;
+}
+
+std::vector<Tensors> Pipeline::evaluate(const std::vector<Layer>& layers,
+                                        const std::vector<MicroBatch>& microbatches) const {
+  if (microbatches.empty()) return {};
+  const NoGrad no_grad;
+  Schedule forwards = make_schedule(ScheduleKind::kGPipe, static_cast<int>(stage_meshes_.size()), schedule_.chunks,
+                                    static_cast<int>(microbatches.size()));
+  for (std::vector<Action>& actions : forwards.stages)
+    std::erase_if(actions, [](const Action& a) { return a.backward; });
+  const std::vector<Layer> chunks = join_into_chunks(layers);
+  return internal::run_stages({stage_meshes_, chunks, microbatches, nullptr}, forwards);
+}
+
+}  // namespace meshgrad::pipeline

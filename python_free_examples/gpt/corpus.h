@@ -1,0 +1,73 @@
+#pragma once
+
+#include <meshgrad/meshgrad.h>
+
+namespace gpt {
+
+// The project's own manual and public headers.
+std::string_view default_text();
+
+// A sequence of token ids, mapped from a file: an llm.c token file if its name ends in .bin, and otherwise bytes of
+// text.
+class Corpus {
+ public:
+  // With no path it is the default text.
+  explicit Corpus(const std::string& path);
+
+  const std::string& name() const { return name_; }
+  bool is_text() const { return width_ == 1; }
+  std::int64_t size() const { return size_; }
+  std::int64_t operator[](std::int64_t index) const;
+
+  // Refuses an id that the vocabulary does not have. A corpus too large to scan at once is left to the lookup's own
+  // check.
+  void check_ids(std::int64_t vocab) const;
+
+ private:
+  std::string name_;
+  meshgrad::DenseTensor file_;
+  const unsigned char* data_ = nullptr;
+  std::int64_t size_ = 0;
+  int width_ = 1;
+};
+
+// Rows of `context` inputs, each with the token that follows it as its target.
+struct Batch {
+  std::int64_t context = 0;
+  std::vector<std::int64_t> inputs;
+  std::vector<std::int64_t> targets;
+
+  std::int64_t rows() const { return std::ssize(inputs) / context; }
+};
+
+struct BatchOptions {
+  std::int64_t batch = 0;
+  std::int64_t context = 0;
+  bool sequential = false;
+  double val_fraction = 0;
+  std::uint64_t seed = 0;
+};
+
+// Cuts a corpus into training batches and a validation tail. A batch depends only on its step, and is the same on all
+// ranks.
+class Batches {
+ public:
+  Batches(const Corpus& corpus, const BatchOptions& options);
+
+  Batch training(std::int64_t step) const;
+
+  // Together these predict each token of the tail but its first, once. The last row is padded with ignored targets.
+  std::int64_t validation_batches() const;
+  std::int64_t validation_targets() const { return tail_ > 0 ? tail_ - 1 : 0; }
+  Batch validation(std::int64_t index) const;
+
+ private:
+  void add_row(Batch& batch, std::int64_t first) const;
+
+  const Corpus& corpus_;
+  BatchOptions options_;
+  std::int64_t tail_;
+  std::int64_t head_;
+};
+
+}  // namespace gpt

@@ -1,0 +1,64 @@
+// GPT-2, written once on global tensors. Its plan alone makes it parallel.
+#pragma once
+
+#include <meshgrad/meshgrad.h>
+
+namespace gpt {
+
+namespace mg = meshgrad;
+
+struct Config {
+  int layers = 0;
+  std::int64_t heads = 0;
+  std::int64_t width = 0;
+  std::int64_t hidden = 0;  // of the MLP
+  std::int64_t vocab = 0;
+  std::int64_t positions = 0;
+  double eps = 1e-5;
+  mg::GeluApproximation gelu = mg::GeluApproximation::kTanh;
+  double dropout = 0;
+};
+
+class Block : public mg::nn::Module {
+ public:
+  Block(const mg::nn::Scope& scope, const Config& config);
+  mg::DistTensor operator()(const mg::DistTensor& input) const;
+
+  mg::nn::LayerNorm attention_norm;
+  mg::nn::SelfAttention attention;
+  mg::nn::LayerNorm mlp_norm;
+  mg::nn::Linear up;
+  mg::nn::Linear down;
+
+ private:
+  mg::nn::Dropout dropout_;
+  mg::GeluApproximation gelu_;
+  mg::nn::Boundary input_ = boundary("input");
+};
+
+class Model : public mg::nn::Module {
+ public:
+  Model(const mg::nn::Scope& scope, const Config& config);
+
+  // From ids [batch, positions] to logits [batch, positions, vocab].
+  mg::DistTensor operator()(const mg::DistTensor& ids) const;
+  // The same as one layer for each block, with the embedding in the first and the head in the last.
+  std::vector<mg::pipeline::Layer> layers(bool recompute) const;
+
+  mg::nn::Embedding tokens;
+  mg::nn::Embedding positions;
+  std::vector<Block> blocks;
+  mg::nn::LayerNorm final_norm;
+  mg::nn::Linear head;
+
+ private:
+  mg::DistTensor embed(const mg::DistTensor& ids) const;
+
+  mg::nn::Dropout dropout_;
+};
+
+// Tensor parallel over "tp", with each block on its pipeline stage. Data parallelism needs no rule: the batch is
+// sharded.
+mg::nn::Plan make_plan(const mg::pipeline::Pipeline& pipeline, int layers, bool sequence_parallel);
+
+}  // namespace gpt

@@ -1,0 +1,176 @@
+#include "gpt/options.h"
+
+#include <absl/flags/flag.h>
+#include <absl/flags/parse.h>
+#include <absl/flags/usage.h>
+#include <absl/flags/usage_config.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "gpt/hugging_face.h"
+
+using OptionalSize = std::optional<std::int64_t>;
+
+ABSL_FLAG(std::string, data, "", "Text, or an llm.c token file (.bin). By default, meshgrad's own manual and headers");
+ABSL_FLAG(double, val_fraction, 0.1, "The tail kept for validation; 0 turns it off");
+ABSL_FLAG(std::string, order, "random", "random or sequential");
+ABSL_FLAG(std::string, init, "", "Start from this Hugging Face folder, not from a fresh model");
+ABSL_FLAG(OptionalSize, layers, std::nullopt, "Blocks in a fresh model [4]");
+ABSL_FLAG(OptionalSize, heads, std::nullopt, "Attention heads in a fresh model [4]");
+ABSL_FLAG(OptionalSize, width, std::nullopt, "Width of a fresh model [128]");
+ABSL_FLAG(OptionalSize, vocab, std::nullopt, "Vocabulary of a fresh model [256]");
+ABSL_FLAG(OptionalSize, context, std::nullopt, "Tokens in a row [64, or the model's limit if that is less]");
+ABSL_FLAG(std::int64_t, batch, 12, "Rows in a step, over all ranks");
+ABSL_FLAG(std::int64_t, steps, 800, "Optimizer steps");
+ABSL_FLAG(std::uint64_t, seed, 0, "Of the fresh model, dropout, the random order and the sample");
+ABSL_FLAG(double, dropout, 0, "Dropout probability");
+ABSL_FLAG(std::string, optimizer, "adamw", "adamw, sgd or lamb");
+ABSL_FLAG(double, lr, 2e-3, "Peak learning rate");
+ABSL_FLAG(OptionalSize, warmup, std::nullopt, "Steps over which the rate rises [a twentieth of --steps]");
+ABSL_FLAG(std::string, schedule, "cosine", "cosine, which ends at a tenth of --lr, or constant");
+ABSL_FLAG(double, beta1, 0.9, "Of AdamW and LAMB");
+ABSL_FLAG(double, beta2, 0.99, "Of AdamW and LAMB");
+ABSL_FLAG(double, momentum, 0, "Of SGD");
+ABSL_FLAG(double, weight_decay, 0.1, "Of matrices and embeddings; biases and norm gains do not decay");
+ABSL_FLAG(double, clip, 1, "Largest gradient norm; 0 turns clipping off");
+ABSL_FLAG(std::string, mesh, "", "Any of the axes dp, tp and pp, as in dp:2,tp:2 [all ranks on dp]");
+ABSL_FLAG(std::string, zero, "0", "What is sharded over dp: 0 nothing, 1 the optimizer's state, 3 the parameters too");
+ABSL_FLAG(bool, sequence_parallel, false, "Shard the activations between layers by position, over tp");
+ABSL_FLAG(bool, recompute, false, "Recompute each block in backward, to save memory");
+ABSL_FLAG(std::int64_t, microbatches, 1, "Parts of a batch. Without pp they accumulate gradients");
+ABSL_FLAG(std::int64_t, chunks, 1, "Runs of layers on each pipeline stage");
+ABSL_FLAG(std::string, pipeline, "1f1b", "gpipe, 1f1b or interleaved; 1f1b interleaves when --chunks is above 1");
+ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda");
+ABSL_FLAG(std::string, dtype, "float32", "To compute in: float32, bfloat16 or float16. Weights stay float32");
+ABSL_FLAG(std::string, metrics, "", "Write one JSON line for each step to this file");
+ABSL_FLAG(OptionalSize, sample, std::nullopt, "Tokens of text to print at the end [up to 240, as time allows]");
+
+namespace gpt {
+namespace {
+
+constexpr std::int64_t kLargestSize = 1 << 24;
+
+std::string one_of(const absl::Flag<std::string>& flag, std::initializer_list<std::string_view> allowed) {
+  std::string value = absl::GetFlag(flag);
+  if (std::ranges::count(allowed, value) > 0) return value;
+  throw mg::Error(absl::StrCat("unknown --", absl::GetFlagReflectionHandle(flag).Name(), " \"", value,
+                               "\": use one of ", absl::StrJoin(allowed, ", ")));
+}
+
+std::int64_t count(const char* name, std::int64_t value, std::int64_t least, std::int64_t most = kLargestSize) {
+  if (value >= least && value <= most) return value;
+  throw mg::Error(absl::StrCat("--", name, " must be from ", least, " to ", most, ", but it is ", value));
+}
+
+double below(const absl::Flag<double>& flag, double limit = INFINITY) {
+  const double value = absl::GetFlag(flag);
+  if (value >= 0 && value < limit) return value;
+  throw mg::Error(absl::StrCat("--", absl::GetFlagReflectionHandle(flag).Name(), " must be at least 0 and below ",
+                               limit, ", but it is ", value));
+}
+
+// Rank 0 goes first, so that the flag library's own errors and help are printed once.
+void read_command_line(int argc, char** argv) {
+  absl::SetProgramUsageMessage("trains GPT-2 on text, on the ranks that mpirun starts");
+  absl::FlagsUsageConfig config;
+  config.contains_help_flags = [](absl::string_view file) { return file.ends_with("options.cc"); };
+  absl::SetFlagsUsageConfig(config);
+  if (mg::world_rank() != 0) mg::barrier();
+  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
+  if (mg::world_rank() == 0) mg::barrier();
+  if (rest.size() > 1)
+    throw mg::Error(absl::StrCat("unexpected argument \"", rest[1], "\": give a file as --data=FILE"));
+}
+
+Config model_config(const std::string& init, std::int64_t& context) {
+  Config config;
+  if (!init.empty()) config = read_config(init);
+  const auto size = [&](const char* name, const absl::Flag<OptionalSize>& flag, std::int64_t stored,
+                        std::int64_t fresh) {
+    const std::int64_t value = count(name, absl::GetFlag(flag).value_or(init.empty() ? fresh : stored), 1);
+    if (init.empty() || value == stored) return value;
+    throw mg::Error(absl::StrCat("--", name, " is ", value, ", but the model in ", init, " has ", stored));
+  };
+  config.layers = static_cast<int>(size("layers", FLAGS_layers, config.layers, 4));
+  config.heads = size("heads", FLAGS_heads, config.heads, 4);
+  config.width = size("width", FLAGS_width, config.width, 128);
+  config.vocab = size("vocab", FLAGS_vocab, config.vocab, 256);
+  config.dropout = below(FLAGS_dropout, 1);
+  if (config.width % config.heads != 0)
+    throw mg::Error(absl::StrCat(config.heads, " heads do not divide the width ", config.width));
+  context =
+      count("context",
+            absl::GetFlag(FLAGS_context).value_or(init.empty() ? 64 : std::min<std::int64_t>(64, config.positions)), 1);
+  if (init.empty()) {
+    config.hidden = 4 * config.width;
+    config.positions = context;
+  }
+  if (context <= config.positions) return config;
+  throw mg::Error(absl::StrCat("--context is ", context, ", but the model in ", init, " has only ", config.positions,
+                               " positions"));
+}
+
+std::vector<mg::MeshAxis> mesh_axes() {
+  const std::string text = absl::GetFlag(FLAGS_mesh);
+  if (text.empty()) return {{"dp", mg::world_size()}};
+  std::vector<mg::MeshAxis> axes = mg::parse_mesh_axes(text);
+  for (const mg::MeshAxis& axis : axes) {
+    if (axis.name != "dp" && axis.name != "tp" && axis.name != "pp") {
+      throw mg::Error(absl::StrCat("unknown axis \"", axis.name, "\" in --mesh: use dp, tp and pp"));
+    }
+  }
+  if (!mg::Mesh(axes).has_axis("dp")) axes.insert(axes.begin(), {"dp", 1});
+  return axes;
+}
+
+// A GPU only if every rank has one.
+mg::Device device() {
+  const std::string choice = one_of(FLAGS_device, {"auto", "cpu", "cuda"});
+  if (choice != "auto") return choice == "cuda" ? mg::Device::kCuda : mg::Device::kCpu;
+  const mg::DistTensor mine = mg::full({1}, mg::cuda_is_available(), mg::Mesh::local());
+  const mg::DistTensor all =
+      mg::from_local(mine, mg::Mesh({{"world", mg::world_size()}}), {mg::Shard(0)}, {mg::world_size()});
+  return mg::item<bool>(mg::amin(all)) ? mg::Device::kCuda : mg::Device::kCpu;
+}
+
+}  // namespace
+
+Options parse_options(int argc, char** argv) {
+  read_command_line(argc, argv);
+  Options o{absl::GetFlag(FLAGS_data), absl::GetFlag(FLAGS_init), absl::GetFlag(FLAGS_metrics)};
+  o.batches = {.batch = count("batch", absl::GetFlag(FLAGS_batch), 1),
+               .sequential = one_of(FLAGS_order, {"random", "sequential"}) == "sequential",
+               .val_fraction = below(FLAGS_val_fraction, 1),
+               .seed = absl::GetFlag(FLAGS_seed)};
+  o.model = model_config(o.init, o.batches.context);
+  count("batch times --context", o.batches.batch * o.batches.context, 1, 1 << 28);
+  o.steps = count("steps", absl::GetFlag(FLAGS_steps), 1, INT32_MAX);
+  o.sample = absl::GetFlag(FLAGS_sample) ? count("sample", *absl::GetFlag(FLAGS_sample), 0) : -1;
+
+  o.optimizer = one_of(FLAGS_optimizer, {"adamw", "sgd", "lamb"});
+  o.lr = below(FLAGS_lr);
+  o.warmup = count("warmup", absl::GetFlag(FLAGS_warmup).value_or(o.steps / 20), 0, INT32_MAX);
+  o.cosine = one_of(FLAGS_schedule, {"cosine", "constant"}) == "cosine";
+  o.beta1 = below(FLAGS_beta1, 1);
+  o.beta2 = below(FLAGS_beta2, 1);
+  o.momentum = below(FLAGS_momentum, 1);
+  o.weight_decay = below(FLAGS_weight_decay);
+  o.clip = below(FLAGS_clip);
+
+  o.mesh = mesh_axes();
+  const bool gpipe = one_of(FLAGS_pipeline, {"gpipe", "1f1b", "interleaved"}) == "gpipe";
+  o.pipeline = {.schedule = gpipe ? mg::pipeline::ScheduleKind::kGPipe : mg::pipeline::ScheduleKind::k1F1B,
+                .chunks = static_cast<int>(count("chunks", absl::GetFlag(FLAGS_chunks), 1)),
+                .microbatches = static_cast<int>(count("microbatches", absl::GetFlag(FLAGS_microbatches), 1))};
+  o.zero = std::stoi(one_of(FLAGS_zero, {"0", "1", "3"}));
+  o.sequence_parallel = absl::GetFlag(FLAGS_sequence_parallel);
+  o.recompute = absl::GetFlag(FLAGS_recompute);
+  o.dtype = mg::parse_dtype(one_of(FLAGS_dtype, {"float32", "bfloat16", "float16"}));
+  o.device = device();
+  return o;
+}
+
+}  // namespace gpt

@@ -1,0 +1,40 @@
+// train_gpt's command line.
+#pragma once
+
+#include "gpt/corpus.h"
+#include "gpt/model.h"
+
+namespace gpt {
+
+struct Options {
+  std::string data;
+  std::string init;
+  std::string metrics;
+  Config model;
+  BatchOptions batches;
+  std::int64_t steps = 0;
+  std::int64_t sample = 0;  // tokens to print at the end; -1 for as many as are quick
+
+  std::string optimizer;
+  double lr = 0;
+  std::int64_t warmup = 0;
+  bool cosine = true;
+  double beta1 = 0;
+  double beta2 = 0;
+  double momentum = 0;
+  double weight_decay = 0;
+  double clip = 0;
+
+  std::vector<mg::MeshAxis> mesh;  // always with "dp"
+  mg::pipeline::PipelineOptions pipeline;
+  int zero = 0;
+  bool sequence_parallel = false;
+  bool recompute = false;
+  mg::Device device = mg::Device::kCpu;
+  mg::DType dtype = mg::DType::kFloat32;
+};
+
+// Collective. A bad flag is reported once, and ends the job.
+Options parse_options(int argc, char** argv);
+
+}  // namespace gpt

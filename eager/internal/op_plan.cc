@@ -126,7 +126,8 @@ Ref<OpPlan> make_plan(const OpCall& call, Inputs inputs) {
   plan_inputs(*plan, facts_of(rule), layouts, in);
   plan_outputs(*plan, type, facts_of(rule), layouts, in[0]);
   if (alternatives.empty() && (type.rule == nullptr || plan->moves_inputs)) {
-    MESHGRAD_VLOG(1, type.name, " has no sharding rule, so it runs replicated on ", describe(inputs));
+    MESHGRAD_VLOG(1, type.name, type.rule == nullptr ? " has no sharding rule" : "'s rule allows no split",
+                  ", so it runs replicated on ", describe(inputs));
   }
   return plan;
 }

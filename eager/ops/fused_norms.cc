@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "meshgrad/eager/internal/lookup.h"
 #include "meshgrad/eager/internal/op_kit.h"
 #include "meshgrad/eager/ops/fused.h"
-#include "meshgrad/eager/ops/indexing.h"
 #include "meshgrad/eager/ops/norm.h"
 #include "meshgrad/kernels/internal/norm.h"
 
@@ -57,7 +57,8 @@ struct EmbeddingNormOp {
     {
       const KeepPartial keep;  // so that tables sharded by entry share one all-reduce
       for (std::size_t i = 0; i < n; ++i) {
-        const DistTensor rows = cast(embedding(in[i], in[n + i]), wide);
+        const DistTensor rows =
+            cast(internal::labelled_embedding(in[i], in[n + i], ids_label(static_cast<int>(i))), wide);
         total = i == 0 ? rows : total + rows;
       }
     }

@@ -1,5 +1,6 @@
 #include "meshgrad/eager/ops/indexing.h"
 
+#include "meshgrad/eager/internal/lookup.h"
 #include "meshgrad/eager/internal/op_kit.h"
 #include "meshgrad/kernels/internal/indexing.h"
 
@@ -36,8 +37,8 @@ struct Factors {
   Shape result_shape;
 };
 
-kernels::IdRange range_of(Lookup kind, const Spec& table, int dim) {
-  return {table.local_box().offset[dim], table.shape()[dim], kLabels[static_cast<int>(kind)]};
+kernels::IdRange range_of(const Spec& table, int dim, const char* label) {
+  return {table.local_box().offset[dim], table.shape()[dim], label};
 }
 
 // Inputs: the ids and the table.
@@ -46,6 +47,7 @@ struct LookupOp {
   static constexpr std::string_view kName = kNames[static_cast<int>(kKind)];
   static constexpr OpTraits kTraits{.saved_inputs = 1, .saved_outputs = 0, .passes_partial_grad = true};
   LookupKey key;
+  const char* label;
 
   static Rule rule(const LookupKey& key, Specs in) {
     const Factors factors(kKind, key.dim, in[1].shape(), in[0].shape());
@@ -58,7 +60,7 @@ struct LookupOp {
   }
   void run(const Launch& launch) const {
     const auto& kernel = kKind == Lookup::kGather ? kernels::gather : kernels::take_rows;
-    kernel(launch.in(1), key.dim, launch.in(0), range_of(kKind, launch.in_spec(1), key.dim), launch.out(0));
+    kernel(launch.in(1), key.dim, launch.in(0), range_of(launch.in_spec(1), key.dim, label), launch.out(0));
   }
   Grads grad(const GradContext& ctx) const;
 };
@@ -69,6 +71,7 @@ struct LookupGradOp {
   static constexpr std::string_view kName = kGradNames[static_cast<int>(kKind)];
   static constexpr OpTraits kTraits{.saved_inputs = 2, .saved_outputs = 0};
   LookupKey key;
+  const char* label;
 
   static Rule rule(const LookupKey& key, Specs in) {
     const Factors factors(kKind, key.dim, in[2].shape(), in[1].shape());
@@ -79,22 +82,27 @@ struct LookupGradOp {
   }
   void run(const Launch& launch) const {
     const auto& kernel = kKind == Lookup::kGather ? kernels::scatter_add : kernels::put_rows;
-    kernel(launch.in(0), key.dim, launch.in(1), range_of(kKind, launch.out_spec(0), key.dim), launch.out(0));
+    kernel(launch.in(0), key.dim, launch.in(1), range_of(launch.out_spec(0), key.dim, label), launch.out(0));
   }
-  Grads grad(const GradContext& ctx) const { return {apply(LookupOp<kKind>{key}, ctx.input(1), ctx.grad(0))}; }
+  Grads grad(const GradContext& ctx) const { return {apply(LookupOp<kKind>{key, label}, ctx.input(1), ctx.grad(0))}; }
 };
 
 template <Lookup kKind>
 Grads LookupOp<kKind>::grad(const GradContext& ctx) const {
-  return {{}, apply(LookupGradOp<kKind>{key}, ctx.grad(0), ctx.input(0), ctx.input_layout(1))};
+  return {{}, apply(LookupGradOp<kKind>{key, label}, ctx.grad(0), ctx.input(0), ctx.input_layout(1))};
 }
 
 template <Lookup kKind>
-DistTensor look_up(const DistTensor& table, int dim, const DistTensor& ids) {
-  return apply(LookupOp<kKind>{{dim}}, internal::as_ids(ids, kLabels[static_cast<int>(kKind)]), table);
+DistTensor look_up(const DistTensor& table, int dim, const DistTensor& ids,
+                   const char* label = kLabels[static_cast<int>(kKind)]) {
+  return apply(LookupOp<kKind>{{dim}, label}, internal::as_ids(ids, label), table);
 }
 
 }  // namespace
+
+DistTensor internal::labelled_embedding(const DistTensor& ids, const DistTensor& table, const char* label) {
+  return look_up<Lookup::kEmbedding>(table, 0, ids, label);
+}
 
 DistTensor embedding(const DistTensor& ids, const DistTensor& table) {
   if (table.ndim() != 2) fail("embedding: the table must have 2 dims, but it is ", table);

@@ -151,8 +151,10 @@ DistTensor internal::sum_to(const DistTensor& g, const Shape& shape) {
 DistTensor sum(const DistTensor& x, const Dims& dims, bool keepdim) {
   const Reduced reduced("sum", x, dims, keepdim);
   const DistTensor terms = summable(x);
-  if (internal::modes.keep_partial)
+  // One rank's share could overflow float16 where the total does not, so such a sum is never left pending.
+  if (internal::modes.keep_partial && terms.dtype() != DType::kFloat16) {
     return reduce_dims(ReduceOp::kSum, terms, reduced.dims, reduced.kept, terms.dtype());
+  }
   return cast(reduced.wide_sum(terms, reduced.kept), terms.dtype());
 }
 

@@ -21,6 +21,7 @@ struct Job {
   std::string optimizer;
   std::string flags;
   std::string environment;
+  double tolerance = 1e-4;
 };
 
 class CudaTraining : public testing::Test {
@@ -33,14 +34,14 @@ class CudaTraining : public testing::Test {
     const std::string command =
         text(job.environment, " MESHGRAD_CUDA_ON_HOST_REPORT='", folder_, "/report' timeout --foreground 240 ",
              job.ranks > 1 ? text("mpirun -np ", job.ranks) : "", " train_gpt --device=cuda --init='", model_,
-             "' --data='", model_, "/text.txt' --val_fraction=0 --metrics='", folder_, "/metrics' ",
+             "' --data='", model_, "/text.txt' --val_fraction=0 --sample=0 --metrics='", folder_, "/metrics' ",
              curve.at("flags").get<std::string>(), " --steps=", steps, ' ', job.flags, " >/dev/null");
     ASSERT_EQ(std::system(command.c_str()), 0) << command;
     std::ifstream metrics(folder_ + "/metrics");
     int step = 0;
     for (std::string line; std::getline(metrics, line); ++step) {
       for (const char* key : {"loss", "grad_norm"}) {
-        EXPECT_NEAR(json::parse(line).at(key).get<double>(), curve.at(key).at(step).get<double>(), 1e-4)
+        EXPECT_NEAR(json::parse(line).at(key).get<double>(), curve.at(key).at(step).get<double>(), job.tolerance)
             << key << " at step " << step << " of " << command;
       }
     }
@@ -88,11 +89,20 @@ using Meshes = CudaTraining;
 
 TEST_F(OneRank, AdamW) { expect_curve_and_steady_steps({1, "adamw"}); }
 
+// On a GPU this is also what runs cuDNN's attention.
+TEST_F(OneRank, BFloat16) { expect_curve({1, "sgd", "--dtype=bfloat16", "", 2e-2}, 3); }
+
+TEST_F(Meshes, ShardedLamb) { expect_curve_and_steady_steps({2, "lamb", "--mesh=dp:2"}); }
+
+TEST_F(Meshes, InterleavedPipeline) {
+  expect_curve({2, "sgd", "--mesh=pp:2 --microbatches=4 --chunks=2 --pipeline=interleaved"}, 3);
+}
+
 TEST_F(Meshes, DataAndTensorParallel) { expect_curve_and_steady_steps({4, "adamw", "--mesh=dp:2,tp:2"}); }
 
 // SGD, since Adam would hide a wrong scale.
-TEST_F(Meshes, DataParallelWithTheStreamsInTheOtherOrder) {
-  expect_curve({2, "sgd", "--mesh=dp:2", "MESHGRAD_CUDA_ON_HOST_OTHERS_FIRST=1"}, 3);
+TEST_F(Meshes, UnevenlyShardedParametersWithTheStreamsInTheOtherOrder) {
+  expect_curve({3, "sgd", "--mesh=dp:3 --zero=3", "MESHGRAD_CUDA_ON_HOST_OTHERS_FIRST=1"}, 3);
 }
 
 }  // namespace

@@ -78,6 +78,23 @@ TEST(Buckets, AgreeOnTheirSizeWhenOnlyOneRankSharesItsGradient) {
   EXPECT_EQ(values(slope), Numbers(5, 1));
 }
 
+TEST(DeferGradReduction, SendsNothingUntilTheLastBatchOrARead) {
+  for (const bool read_early : {false, true}) {
+    const DistTensor w = leaf(tensor({2}, {}, line()));
+    const DistTensor x = tensor({1, 2, 3}, {3}, line(), {Shard(0)});
+    const auto step = [&] { backward(x * w, ones_like(x)); };
+    {
+      const DeferGradReduction defer;
+      for (int batch = 0; batch < 2; ++batch) EXPECT_EQ(communication_of(step).collectives(), 0);
+    }
+    if (read_early) {
+      EXPECT_EQ(item<double>(grad(w)), 12);
+    }
+    EXPECT_EQ(communication_of(step).collectives(), int{world_size() > 1});
+    EXPECT_EQ(item<double>(grad(w)), 18);
+  }
+}
+
 TEST(Backward, OfATensorParallelBlockNeedsOneAllReduceEachWay) {
   const DistTensor x = leaf(noise({5, 8}, line()));
   const DistTensor gate = leaf(noise({12, 8}, line(), {Shard(0)}));

@@ -1,0 +1,111 @@
+#include "gpt/model.h"
+#include "support/scratch.h"
+#include "train/fixture.h"
+
+namespace meshgrad::test {
+namespace {
+
+constexpr gpt::Config kConfig{.layers = 2, .heads = 3, .width = 12, .hidden = 48, .vocab = 11, .positions = 6};
+
+gpt::Model model_on(const Mesh& mesh, bool sequence_parallel = false, const std::string& sharded_over = "") {
+  nn::Plan plan = gpt::make_plan(pipeline::Pipeline(mesh, kConfig.layers), kConfig.layers, sequence_parallel);
+  plan.shard_parameters_over = sharded_over;
+  manual_seed(1);
+  return {plan, kConfig};
+}
+
+TEST(TensorParallel, ABlockMakesTwoAllReducesEachWay) {
+  const Mesh mesh({{"tp", 4}});
+  const gpt::Model model = model_on(mesh);
+  const DistTensor x = trainable(randn({2, 6, 12}, mesh));
+  DistTensor y;
+  const CommStats forward = traffic_of([&] { y = model.blocks[0](x); });
+  const CommStats back = traffic_of([&] { backward(y, ones_like(y)); });
+  for (const CommStats& traffic : {forward, back}) {
+    EXPECT_EQ(traffic.all_reduces, 2);
+    EXPECT_EQ(traffic.collectives(), 2);
+    EXPECT_EQ(traffic.bytes, 2 * x.numel() * 4);
+  }
+}
+
+TEST(TensorParallel, ASequenceParallelBlockScattersAndGathersInstead) {
+  const Mesh mesh({{"tp", 4}});
+  const gpt::Model model = model_on(mesh, true);
+  DistTensor y;
+  const CommStats forward = traffic_of([&] { y = model.blocks[0](randn({2, 6, 12}, mesh, {Shard(1)})); });
+  EXPECT_EQ(y.placements(), Placements{Shard(1)});
+  EXPECT_EQ(forward.reduce_scatters, 2);
+  EXPECT_EQ(forward.all_gathers, 2);
+  EXPECT_EQ(forward.collectives(), 4);
+}
+
+TEST(Module, PlainBackwardAcrossStagesNeedsNoScheduler) {
+  const auto gradients_on = [](const Mesh& mesh) {
+    const gpt::Model model = model_on(mesh);
+    const DistTensor ids = randint(0, 11, {3, 6}, model.tokens.mesh());
+    backward(cross_entropy(model(ids), randint(0, 11, {3, 6}, model.head.mesh())));
+    return model.named_parameters();
+  };
+  const NamedTensors expected = gradients_on(Mesh::local());
+  const NamedTensors staged = gradients_on(Mesh({{"pp", 2}, {"tp", 2}}));
+  for (std::size_t i = 0; i < staged.size(); ++i) {
+    const bool first_stage = staged[i].name.starts_with("embed") || staged[i].name.starts_with("blocks.0");
+    EXPECT_EQ(staged[i].tensor.local().numel() > 0, first_stage == (world_rank() < 2)) << staged[i].name;
+    expect_close(grad(staged[i].tensor), grad(expected[i].tensor));
+  }
+}
+
+TEST(Module, ShardedParametersAreGatheredByUnitAndNoticeAnUpdate) {
+  const Mesh mesh({{"dp", 4}});
+  const gpt::Model model = model_on(mesh, false, "dp");
+  for (const auto& [name, tensor] : model.named_parameters()) EXPECT_LT(tensor.local().numel(), tensor.numel()) << name;
+  const DistTensor ids = randint(0, 11, {4, 6}, mesh, {Shard(0)});
+  DistTensor loss;
+  // Two tables, two blocks, the last norm, and the first table again as the head.
+  EXPECT_EQ(traffic_of([&] { loss = cross_entropy(model(ids), ids); }).all_gathers, 6);
+  const DistTensor& weight = model.blocks[0].up.weight.tensor();
+  nn::assign(weight, zeros_like(weight));
+  EXPECT_ERROR(backward(loss), "linear: ");
+}
+
+TEST(Module, NamesModesAndMistakes) {
+  const nn::Scope root(square());
+  const nn::Module model(root);
+  const nn::Linear layer(root / "a" / 1, 2, 3);
+  const nn::Dropout drop(root / "drop", 0.5);
+  ASSERT_EQ(layer.named_parameters().size(), 2U);
+  EXPECT_EQ(model.named_parameters()[1].name, "a.1.bias");
+  EXPECT_TRUE(drop.named_parameters().empty());
+  const DistTensor x = ones({100}, square());
+  EXPECT_EQ(item<float>(amin(drop(x))), 0);
+  model.eval();
+  EXPECT_EQ(item<float>(amin(drop(x))), 1);
+
+  EXPECT_ERROR(nn::Linear(root / "a" / 1, 2, 3), "two parameters are named a.1.weight");
+  EXPECT_ERROR(nn::SelfAttention(root / "b", 10, 3), "3 heads do not divide");
+  EXPECT_ERROR(nn::assign(layer.bias.tensor(), x), "assign: cannot give");
+  EXPECT_ERROR(nn::Linear(nn::Plan{square(), {{"wieght", "tp", Shard(0)}}}, 2, 3).named_parameters(),
+               "\"wieght\" matches nothing");
+  EXPECT_ERROR(nn::Linear(nn::Plan{square(), {{"bias", "tp", Shard(1)}}}, 2, 3), "the parameter bias: Shard(1)");
+}
+
+std::string safetensors(const std::string& header, const std::string& data) {
+  const std::uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), 8) + header + data;
+}
+
+TEST(Safetensors, ReadsMisalignedTensorsAndRefusesBrokenFiles) {
+  const Scratch scratch;
+  const auto open = [&](const std::string& bytes) { return SafetensorsFile(scratch.write("file", bytes)); };
+  const std::string one = R"({"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]})";
+  EXPECT_EQ(*open(safetensors(one + "}", {"\0\0\x80\x3f", 4})).read("w").data<float>(), 1);
+  EXPECT_ERROR(open(safetensors(one + "}", "1234")).read("v"), "no tensor called v");
+  EXPECT_ERROR(open(safetensors(one + "}", "12")), "the tensor w");
+  EXPECT_ERROR(open(safetensors(one + R"(,"x":{"dtype":"U8","shape":[2],"data_offsets":[3,5]}})", "12345")),
+               "overlaps");
+  EXPECT_ERROR(open(safetensors(std::string(1000, '['), "")), "nests");
+  EXPECT_ERROR(open(std::string(100, 'x')), "limit");
+}
+
+}  // namespace
+}  // namespace meshgrad::test

@@ -11,8 +11,11 @@ stage=$build/package/$name
 add_own_files() {
   cmake --install "$build" --prefix "$stage" >/dev/null
   mkdir -p "$stage"/{bin,libexec,share/meshgrad}
-  cp "$build"/bin/* "$stage/bin/"
   local file
+  for file in "$build"/bin/*; do
+    # Programs built with a sanitizer test the stand-in GPU, which is not shipped.
+    [[ $(readelf --dynamic "$file") == *libasan* ]] || cp "$file" "$stage/bin/"
+  done
   while IFS= read -r file; do
     # shellcheck disable=SC2016
     cmake -DFILE="$file" '-DRPATH=$ORIGIN/../lib:/usr/local/cuda/lib64' -P "$root/scripts/package/set_rpath.cmake" \

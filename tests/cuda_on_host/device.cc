@@ -9,6 +9,7 @@
 
 #include "meshgrad/runtime/internal/fail.h"
 #include "meshgrad/runtime/internal/settings.h"
+#include "meshgrad/runtime/runtime.h"
 
 namespace meshgrad::cuda_on_host {
 namespace {
@@ -20,7 +21,7 @@ constinit int gpu = 0;
 [[gnu::destructor]] void write_report() {
   const char* path = std::getenv("MESHGRAD_CUDA_ON_HOST_REPORT");
   if (path == nullptr) return;
-  std::ofstream(internal::text(path, '.', gpu))
+  std::ofstream(internal::text(path, '.', world_rank()))
       << R"({"device_allocations": )" << totals.device_allocations << R"(, "pinned_allocations": )"
       << totals.pinned_allocations << R"(, "host_waits": )" << totals.host_waits << R"(, "heuristic_queries": )"
       << totals.heuristic_queries << R"(, "fused_biases": )" << totals.fused_biases << R"(, "nccl_calls": )"

@@ -39,7 +39,7 @@ bool is_pinned_range(const void* pointer, std::size_t bytes);
 // The index given to cudaSetDevice. There are MESHGRAD_CUDA_ON_HOST_GPUS of them, 64 by default, so each rank has one.
 int current_gpu();
 
-// If MESHGRAD_CUDA_ON_HOST_REPORT names a path, each rank writes these as JSON to "<path>.<gpu>" when it exits.
+// If MESHGRAD_CUDA_ON_HOST_REPORT names a path, each rank writes these as JSON to "<path>.<rank>" when it exits.
 struct Counters {
   std::int64_t device_allocations = 0;
   std::int64_t pinned_allocations = 0;

@@ -61,7 +61,7 @@ class CudaTraining : public testing::Test {
     constexpr int kLong = 8;
     constexpr int kMetricsReadInAStep = 2;
     ASSERT_NO_FATAL_FAILURE(expect_curve(job, kLong));
-    if (!on_host_) return;
+    if (!counts_calls_) return;
     const std::vector<json> longer = reports(job.ranks);
     ASSERT_NO_FATAL_FAILURE(expect_curve(job, kShort));
     const std::vector<json> shorter = reports(job.ranks);
@@ -81,7 +81,9 @@ class CudaTraining : public testing::Test {
  private:
   const std::string model_ = text(std::getenv("MESHGRAD_TEST_DATA"), "/tiny_gpt2");
   const std::string folder_ = text(testing::TempDir(), "meshgrad_cuda_training_", getpid());
-  const bool on_host_ = std::getenv("MESHGRAD_CUDA_LIBRARY") != nullptr;
+  // Only the doubles count calls, and a transport through the host has to wait.
+  const bool counts_calls_ =
+      std::getenv("MESHGRAD_CUDA_LIBRARY") != nullptr && std::getenv("MESHGRAD_CUDA_TRANSPORT") == nullptr;
 };
 
 using OneRank = CudaTraining;

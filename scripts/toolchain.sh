@@ -45,6 +45,7 @@ enter_toolchain() {
   export PATH=$root/build/bin:$toolchain/bin:$PATH
   export CMAKE_PREFIX_PATH=$toolchain${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+  export MESHGRAD_CACHE=$cache
   # One host: shared memory only, any user, more ranks than cores, and no binding, so that ranks can share out threads.
   export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,sm}
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

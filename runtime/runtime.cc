@@ -11,9 +11,12 @@
 #include <thread>
 #include <vector>
 
+#include "meshgrad/runtime/adopt_mpi.h"
+#include "meshgrad/runtime/internal/call_check.h"
 #include "meshgrad/runtime/internal/host.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/internal/mpi_world.h"
+#include "meshgrad/runtime/internal/watchdog.h"
 
 namespace meshgrad {
 namespace {
@@ -23,6 +26,7 @@ using internal::fail;
 
 struct Job {
   bool started = false;
+  bool owns_mpi = false;
   int rank = 0;
   int size = 1;
   internal::HostPosition host;
@@ -36,6 +40,15 @@ Job job;
 const Job& started_job() {
   if (!job.started) fail("create a meshgrad::Runtime at the top of main before using meshgrad");
   return job;
+}
+
+// An application that runs MPI itself may finalise it before its Runtime ends.
+bool mpi_is_running() {
+  int started = 0;
+  int ended = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  return started != 0 && ended == 0;
 }
 
 bool has_launcher() {
@@ -67,6 +80,7 @@ void share_host() {
 
 // Whether every rank reports `message` within a short time.
 bool all_ranks_report(const std::string& message) {
+  if (job.failures == MPI_COMM_NULL || !mpi_is_running()) return false;
   const std::uint64_t hash = std::hash<std::string>()(message);
   static std::uint64_t bounds[2];  // static, because the request may be left unfinished
   bounds[0] = hash;
@@ -95,6 +109,8 @@ bool all_ranks_report(const std::string& message) {
   }
   std::fflush(nullptr);
   if (job.size > 1 && !all_ranks_report(message)) {
+    // The CUDA back end reports its deadline as an error, which needs the same history as the watchdog's.
+    if (message.starts_with("gave up waiting")) message += '\n' + internal::recent_calls();
     std::fprintf(stderr, "error on rank %d: %s\n", job.rank, message.c_str());
   } else {
     if (job.rank == 0) std::fprintf(stderr, "error: %s\n", message.c_str());
@@ -104,36 +120,74 @@ bool all_ranks_report(const std::string& message) {
   std::_Exit(1);
 }
 
-void start_mpi(int& argc, char**& argv) {
+MPI_Comm start_mpi(int& argc, char**& argv) {
   int running = 0;
   check_mpi(MPI_Initialized(&running), "MPI_Initialized");
-  if (running != 0) fail("Runtime: MPI has already been started");
+  if (running != 0) fail("Runtime: MPI has already been started; use adopt_mpi, from meshgrad/runtime/adopt_mpi.h");
   int provided = 0;
   check_mpi(MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided), "MPI_Init_thread");
+  job.owns_mpi = true;
+  return MPI_COMM_WORLD;
+}
+
+void join(MPI_Comm ranks) {
+  const internal::Waiting waiting(internal::log_call({.name = "the start of the Runtime"}));
   for (MPI_Comm* copy : {&job.world, &job.failures}) {
-    check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, copy), "MPI_Comm_dup");
+    check_mpi(MPI_Comm_dup(ranks, copy), "MPI_Comm_dup");
     check_mpi(MPI_Comm_set_errhandler(*copy, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
   }
-  check_mpi(MPI_Comm_rank(job.world, &job.rank), "MPI_Comm_rank");
-  check_mpi(MPI_Comm_size(job.world, &job.size), "MPI_Comm_size");
   share_host();
+  internal::start_call_checks();
 }
+
+void leave() {
+  const internal::CallRecord& call = internal::log_call({.name = "the end of the Runtime"});
+  const internal::Waiting waiting(call);
+  internal::check_call(call);
+  if (job.owns_mpi) {
+    MPI_Finalize();
+  } else {
+    for (MPI_Comm* copy : {&job.world, &job.failures}) MPI_Comm_free(copy);
+  }
+}
+
+// What adopt_mpi hands to the constructor, whose header must not mention MPI.
+MPI_Comm adopted = MPI_COMM_NULL;
 
 }  // namespace
 
 Runtime::Runtime(int& argc, char**& argv) {
   if (job.started) fail("Runtime: a program has only one");
-  if (has_launcher()) start_mpi(argc, argv);
+  MPI_Comm ranks = adopted == MPI_COMM_NULL && has_launcher() ? start_mpi(argc, argv) : adopted;
+  if (ranks != MPI_COMM_NULL) {
+    check_mpi(MPI_Comm_rank(ranks, &job.rank), "MPI_Comm_rank");
+    check_mpi(MPI_Comm_size(ranks, &job.size), "MPI_Comm_size");
+  }
   job.started = true;
   job.previous_handler = std::set_terminate(end_job);
+  internal::start_watchdog();
+  if (ranks != MPI_COMM_NULL) join(ranks);
   internal::start_logging();
 }
 
+Runtime adopt_mpi(MPI_Comm communicator) {
+  if (!mpi_is_running()) fail("adopt_mpi: MPI is not running; call MPI_Init_thread first");
+  if (communicator == MPI_COMM_NULL) fail("adopt_mpi: the communicator is MPI_COMM_NULL; only its members may call");
+  int between_groups = 0;
+  check_mpi(MPI_Comm_test_inter(communicator, &between_groups), "MPI_Comm_test_inter");
+  if (between_groups != 0) fail("adopt_mpi: it cannot use an intercommunicator; merge it first");
+  adopted = communicator;
+  int argc = 0;
+  char** argv = nullptr;
+  return {argc, argv};
+}
+
 Runtime::~Runtime() {
-  std::set_terminate(job.previous_handler);
-  // Finalising waits for all ranks. One that is leaving on an error skips it, and the launcher then ends the others.
-  if (job.world != MPI_COMM_NULL && std::uncaught_exceptions() == 0) MPI_Finalize();
+  // Leaving waits for all ranks. One that is leaving on an error skips it, and the launcher then ends the others.
+  if (job.world != MPI_COMM_NULL && std::uncaught_exceptions() == 0 && mpi_is_running()) leave();
   job.world = MPI_COMM_NULL;
+  internal::stop_watchdog();
+  std::set_terminate(job.previous_handler);
 }
 
 int Runtime::rank() const { return job.rank; }
@@ -143,7 +197,11 @@ int world_rank() { return started_job().rank; }
 int world_size() { return started_job().size; }
 
 void barrier() {
-  if (world_size() > 1) check_mpi(MPI_Barrier(internal::mpi_world()), "MPI_Barrier");
+  if (world_size() == 1) return;
+  const internal::CallRecord& call = internal::log_call({.name = "barrier"});
+  const internal::Waiting waiting(call);
+  internal::check_call(call);
+  check_mpi(MPI_Barrier(internal::mpi_world()), "MPI_Barrier");
 }
 
 const internal::HostPosition& internal::host_position() { return job.host; }

@@ -8,6 +8,7 @@
 #include "meshgrad/dist_tensor/internal/geometry.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/reshard/internal/shard_bundle.h"
+#include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/internal/settings.h"
@@ -126,6 +127,7 @@ void GradientBuckets::launch(Bucket bucket) {
                 bucket.scatters ? "scattered: " : "summed: ", bucket.bytes, " bytes of ", bucket.kind->dtype(), ' ',
                 bucket.kind->dist_attr());
   if (bucket.kind->mesh().contains_this_rank()) {
+    const CauseScope cause("bucket of", "gradients");
     if (bucket.scatters) {
       for (Bucket& earlier : launched_) internal::finish(earlier.pending);  // which frees its send buffer
       start_reduce_scatter(bucket);

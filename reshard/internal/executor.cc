@@ -12,6 +12,7 @@
 #include "meshgrad/reshard/internal/boxes.h"
 #include "meshgrad/reshard/internal/exchange.h"
 #include "meshgrad/runtime/comm_stats.h"
+#include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/internal/log.h"
 
@@ -101,6 +102,7 @@ DenseTensor run(const ReshardStep& step, DenseTensor in) {
 
 DenseTensor execute(const ReshardPlan& plan, DenseTensor shard, Cause cause) {
   if (specs_only) return allocate_shard(*plan.to);
+  const CauseScope scope(cause.role, cause.op, &plan.to->shape());
   const std::int64_t bytes_before = comm_stats().bytes;
   for (const ReshardStep& step : plan.steps) shard = run(step, std::move(shard));
   MESHGRAD_VLOG(2, "reshard ", cause.role, ' ', cause.op, ": ", *plan.from, " -> ", plan.to->dist_attr(), " by ", plan,

@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <optional>
 
 #include "meshgrad/runtime/comm_stats.h"
+#include "meshgrad/runtime/internal/call_check.h"
 #include "meshgrad/runtime/internal/device_backend.h"
 #include "meshgrad/runtime/internal/fail.h"
 #include "meshgrad/runtime/internal/mpi_transport.h"
+#include "meshgrad/runtime/internal/watchdog.h"
 #include "meshgrad/runtime/runtime.h"
 
 namespace meshgrad {
@@ -51,18 +54,56 @@ void count(std::int64_t& calls, std::int64_t bytes) {
   totals.bytes += bytes;
 }
 
+const char* name_of(ReduceOp op, const std::array<const char*, 3>& sum_max_min) {
+  if (op == ReduceOp::kSum) return sum_max_min[0];
+  return sum_max_min[op == ReduceOp::kMax ? 1 : 2];
+}
+
+CallRecord record_of(const char* name, const Communicator& group, const DenseTensor& buffer) {
+  return {name, &group.ranks(), buffer.numel(), buffer.dtype(), buffer.device()};
+}
+
+// Makes a call that is logged, checked and under a deadline. `traffic(member)` gives the elements sent to that member
+// and received from it, or nothing if the call does not involve it.
+template <class Sizes, class Start>
+Pending watched(Communicator& group, const CallRecord& record, const Sizes& traffic, const Start& start) {
+  Transport& transport = group.transport(record.device);
+  const CallRecord& call = log_call(record);
+  const Waiting waiting(call);
+  if (checking_calls) [[unlikely]] {
+    std::vector<Traffic> peers;
+    for (int member = 0; member < group.size(); ++member) {
+      const std::optional<std::pair<std::int64_t, std::int64_t>> sizes = traffic(member);
+      if (sizes && member != group.index()) peers.push_back({group.ranks()[member], sizes->first, sizes->second});
+    }
+    check_call(call, peers);
+  }
+  return with_deadline(start(transport), call);
+}
+
+std::int64_t elements_for(int member, std::span<const Transfer> transfers) {
+  std::int64_t elements = 0;
+  for (const Transfer& transfer : transfers) elements += transfer.peer == member ? transfer.tensor.numel() : 0;
+  return elements;
+}
+
 }  // namespace
 
 Communicator::Communicator(const std::vector<int>& ranks)
     : ranks_(ranks), index_(static_cast<int>(std::ranges::find(ranks, world_rank()) - ranks.begin())) {
   if (index_ == size()) fail("rank ", world_rank(), " cannot use a group that it is not in");
-  if (size() > 1) transports_[static_cast<int>(Device::kCpu)] = make_mpi_transport(ranks);
+  if (size() == 1) return;
+  const CallRecord& call =
+      log_call({.name = "the creation of a group", .ranks = &ranks, .creates_group = true, .cause = {}});
+  const Waiting waiting(call);
+  check_call(call);
+  transports_[static_cast<int>(Device::kCpu)] = make_mpi_transport(ranks);
 }
 
 Communicator& Communicator::of(const std::vector<int>& ranks) {
   static auto* const groups = new std::map<std::vector<int>, std::unique_ptr<Communicator>>;
-  std::unique_ptr<Communicator>& group = (*groups)[ranks];
-  if (!group) group.reset(new Communicator(ranks));
+  auto& [lasting_ranks, group] = *groups->try_emplace(ranks).first;
+  if (!group) group.reset(new Communicator(lasting_ranks));  // the log of calls keeps their address
   return *group;
 }
 
@@ -74,7 +115,13 @@ Communicator& Communicator::world() {
 
 Transport& Communicator::transport(Device device) {
   std::unique_ptr<Transport>& transport = transports_[static_cast<int>(device)];
-  if (!transport) transport = cuda_backend().make_transport(*this);
+  if (transport) return *transport;
+  DeviceBackend& backend = cuda_backend();
+  const CallRecord& call = log_call(
+      {.name = "the creation of a group", .ranks = &ranks_, .device = device, .creates_group = true, .cause = {}});
+  const Waiting waiting(call);
+  check_call(call);
+  transport = backend.make_transport(*this);
   return *transport;
 }
 
@@ -82,14 +129,19 @@ Pending Communicator::all_reduce(const DenseTensor& in, const DenseTensor& out, 
   check_buffers("all_reduce", in, in.numel(), out, in.numel());
   if (size() == 1) return copy_alone(in, out);
   count(totals.all_reduces, in.nbytes());
-  return transport(in.device()).all_reduce(in, out, op, mode);
+  const char* name = name_of(op, {"all_reduce(sum)", "all_reduce(max)", "all_reduce(min)"});
+  return watched(
+      *this, record_of(name, *this, in), [&](int) { return std::pair(in.numel(), in.numel()); },
+      [&](Transport& transport) { return transport.all_reduce(in, out, op, mode); });
 }
 
 Pending Communicator::all_gather(const DenseTensor& in, const DenseTensor& out, Counts counts, Mode mode) {
   check_buffers("all_gather", in, counts[index_], out, total(counts));
   if (size() == 1) return copy_alone(in, out);
   count(totals.all_gathers, out.nbytes());
-  return transport(in.device()).all_gather(in, out, counts, mode);
+  return watched(
+      *this, record_of("all_gather", *this, out), [&](int member) { return std::pair(counts[index_], counts[member]); },
+      [&](Transport& transport) { return transport.all_gather(in, out, counts, mode); });
 }
 
 Pending Communicator::reduce_scatter(const DenseTensor& in, const DenseTensor& out, Counts counts, ReduceOp op,
@@ -97,7 +149,10 @@ Pending Communicator::reduce_scatter(const DenseTensor& in, const DenseTensor& o
   check_buffers("reduce_scatter", in, total(counts), out, counts[index_]);
   if (size() == 1) return copy_alone(in, out);
   count(totals.reduce_scatters, in.nbytes());
-  return transport(in.device()).reduce_scatter(in, out, counts, op, mode);
+  const char* name = name_of(op, {"reduce_scatter(sum)", "reduce_scatter(max)", "reduce_scatter(min)"});
+  return watched(
+      *this, record_of(name, *this, in), [&](int member) { return std::pair(counts[member], counts[index_]); },
+      [&](Transport& transport) { return transport.reduce_scatter(in, out, counts, op, mode); });
 }
 
 Pending Communicator::all_to_all(const DenseTensor& in, Counts sent, const DenseTensor& out, Counts received,
@@ -105,7 +160,9 @@ Pending Communicator::all_to_all(const DenseTensor& in, Counts sent, const Dense
   check_buffers("all_to_all", in, total(sent), out, total(received));
   if (size() == 1) return copy_alone(in, out);
   count(totals.all_to_alls, std::max(in.nbytes(), out.nbytes()));
-  return transport(in.device()).all_to_all(in, sent, out, received, largest, mode);
+  return watched(
+      *this, record_of("all_to_all", *this, in), [&](int member) { return std::pair(sent[member], received[member]); },
+      [&](Transport& transport) { return transport.all_to_all(in, sent, out, received, largest, mode); });
 }
 
 Pending Communicator::exchange(std::span<const Transfer> sends, std::span<const Transfer> receives, Mode mode) {
@@ -115,7 +172,16 @@ Pending Communicator::exchange(std::span<const Transfer> sends, std::span<const 
     for (const Transfer& transfer : transfers) bytes += transfer.tensor.nbytes();
   }
   count(totals.exchanges, bytes);
-  return transport((sends.empty() ? receives : sends).front().tensor.device()).exchange(sends, receives, mode);
+  const Transfer& first = (sends.empty() ? receives : sends).front();
+  CallRecord record = record_of("exchange", *this, first.tensor);
+  record.elements = bytes / element_size(record.dtype);
+  record.peer = ranks_[first.peer];
+  const auto traffic = [&](int member) {
+    const std::pair sizes(elements_for(member, sends), elements_for(member, receives));
+    return sizes.first + sizes.second > 0 ? std::optional(sizes) : std::nullopt;
+  };
+  return watched(*this, record, traffic,
+                 [&](Transport& transport) { return transport.exchange(sends, receives, mode); });
 }
 
 }  // namespace internal

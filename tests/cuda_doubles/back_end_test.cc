@@ -101,7 +101,7 @@ TEST(Peers, AStuckCollectiveEndsAtTheDeadline) {
   const DenseTensor x = pattern(2, DType::kFloat32, 1).to(Device::kCuda);
   start_sum(x)->wait();
   cuda_on_host::set_stalled(cuda::communication_stream(), true);
-  EXPECT_ERROR(values(x), "after 0.5 s: another rank has stopped");
+  EXPECT_ERROR(values(x), "after 3 s: another rank has stopped");
   cuda_on_host::set_stalled(cuda::communication_stream(), false);
   EXPECT_ERROR(start_sum(x), "after an earlier failure or timeout");
 }

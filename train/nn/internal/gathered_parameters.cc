@@ -4,6 +4,7 @@
 #include "meshgrad/autograd/scopes.h"
 #include "meshgrad/eager/ops/unary.h"
 #include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/log.h"
 
 namespace meshgrad::internal {
@@ -116,6 +117,7 @@ GatheredParameters::Gather GatheredParameters::start(int index) const {
   for (std::size_t i = 0; i < unit.parameters.size(); ++i)
     kernels::cast(unit.parameters[i].local(), bundle.shard_in(own, i));
   MESHGRAD_VLOG(2, "gathering the parameters of ", unit.name, ", ", gather.buffer.nbytes(), " bytes");
+  const CauseScope cause("parameters of", "a sharded module");
   gather.pending = bundle.group().all_gather(own, gather.buffer, bundle.counts(), Mode::kAsync);
   return gather;
 }

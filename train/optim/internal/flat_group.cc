@@ -7,6 +7,7 @@
 #include "meshgrad/autograd/internal/modes.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/kernels/internal/optimizer.h"
+#include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/internal/visit_dtype.h"
 
@@ -141,6 +142,7 @@ DistTensor FlatGroup::read(int index) {
   if (member.grad == Grad::kNone) return {};
   finish(buckets_[member.bucket].pending);
   const DenseTensor sum = view(member.widened ? sums_ : grads_, member);
+  const CauseScope cause("reading", "a gradient");
   if (member.grad == Grad::kPending && group_ != nullptr) group_->all_reduce(sum, sum, ReduceOp::kSum);
   if (member.widened) kernels::cast(sum, view(grads_, member));
   member.grad = Grad::kWhole;
@@ -180,6 +182,7 @@ void FlatGroup::send(Bucket& bucket) {
   for (int rank = 0; rank < group_->size(); ++rank) counts[rank] = overlap(slice_of(rank), range).size;
   const Interval slice = slice_of(group_->index());
   const Interval mine = overlap(slice, range);
+  const CauseScope cause("bucket of", "gradients");
   bucket.pending = group_->reduce_scatter(sent, owned_grads_.view({mine.size}, mine.first - slice.first), counts,
                                           ReduceOp::kSum, Mode::kAsync);
   if (!bucket_settings().overlap) finish(bucket.pending);
@@ -206,6 +209,7 @@ DenseTensor FlatGroup::owned_grad(int index) const {
 void FlatGroup::share_values() {
   if (group_ == nullptr) return;
   const Interval slice = slice_of(group_->index());
+  const CauseScope cause("parameters from", "an optimizer step");
   group_->all_gather(values_.view({slice.size}, slice.first), values_, std::vector(group_->size(), slice.size));
 }
 

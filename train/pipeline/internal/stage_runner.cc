@@ -11,6 +11,7 @@
 #include "meshgrad/autograd/internal/stage_scope.h"
 #include "meshgrad/autograd/scopes.h"
 #include "meshgrad/reshard/internal/exchange.h"
+#include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/internal/log.h"
 
@@ -171,6 +172,7 @@ class StageRunner final : public StageScope {
       const Spec& to = producer.backward ? *crossing.sent : *crossing.received;
       MESHGRAD_VLOG(2, "reshard ", kCause.role, ' ', kCause.op, ": ", from, " -> ", to.dist_attr(), " by exchange, ",
                     (tensors.empty() ? to : from).local_box().size.numel() * element_size(from.dtype()), " bytes");
+      const CauseScope cause(kCause.role, kCause.op, &from.shape());
       exchanges.emplace_back(from, to, tensors.empty() ? allocate_shard(from) : tensors[exchanges.size()].local(),
                              Mode::kAsync);
     }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "meshgrad/eager/internal/fresh_tensor.h"
+#include "meshgrad/eager/internal/replica_check.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/reshard/internal/boxes.h"
 #include "meshgrad/runtime/internal/dims.h"
@@ -74,6 +75,7 @@ DistTensor arange(Scalar start, Scalar stop, Scalar step, const Mesh& mesh, cons
 
 DistTensor from_dense(const DenseTensor& whole, const Mesh& mesh, const Placements& placements, Device device) {
   if (!whole.defined()) fail("from_dense: the tensor is undefined");
+  internal::check_same_whole(whole, mesh);
   const Box everything{Shape::filled(whole.ndim(), 0), whole.shape()};
   const auto copy_part = [&](const Spec& spec, const DenseTensor& shard) {
     shard.copy_from(internal::pack({whole, everything}, {&spec.local_box(), 1}));

@@ -6,7 +6,9 @@
 #include "meshgrad/autograd/internal/stage_scope.h"
 #include "meshgrad/autograd/scopes.h"
 #include "meshgrad/dist_tensor/internal/geometry.h"
+#include "meshgrad/eager/internal/replica_check.h"
 #include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/internal/fail.h"
 
@@ -56,6 +58,7 @@ std::vector<Shape> gather_shapes(const Shape& mine) {
   const DenseTensor own = all.view({kSlots}, world.index() * kSlots);
   std::fill_n(own.data<std::int64_t>(), kSlots, -1);
   std::ranges::copy(mine, own.data<std::int64_t>());
+  const internal::CauseScope cause("shapes for", "from_local");
   world.all_gather(own, all, std::vector(world.size(), kSlots));
   std::vector<Shape> shapes(world.size());
   for (int rank = 0; rank < world.size(); ++rank) {
@@ -133,6 +136,7 @@ DistTensor from_local(const DistTensor& shard, const Mesh& mesh, const Placement
       fail("from_local: a pending max or min has no gradient for each rank; stack the shards and use amax or amin");
     }
   }
+  internal::check_same_replicas(shard.local(), *spec);
   return rewrap("from_local", shard, spec, internal::spec_of(shard));
 }
 

@@ -5,6 +5,7 @@
 #include "meshgrad/autograd/internal/buckets.h"
 #include "meshgrad/autograd/internal/builtin_nodes.h"
 #include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/autograd/internal/running_node.h"
 #include "meshgrad/runtime/internal/log.h"
 
 namespace meshgrad::internal {
@@ -174,6 +175,7 @@ class Engine {
     const std::span<DistTensor> grads(grads_.data() + visit.first_grad, node.grad_specs.size());
     SmallVector<bool, 8> wanted;
     for (const Edge& edge : node.edges) wanted.push_back(is_wanted(edge));
+    const Scoped<std::string_view> running(running_node, node.name());
     const bool runs = prepare(visit, grads) && visit.runs;
     TensorList results = runs ? node.backward(grads, wanted) : TensorList();
     if (runs) MESHGRAD_VLOG(3, "backward ", node.name(), '(', describe(grads), ") -> ", describe(results));

@@ -1,4 +1,5 @@
 #include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/eager/internal/finite_check.h"
 #include "meshgrad/eager/internal/op_node.h"
 #include "meshgrad/reshard/internal/executor.h"
 #include "meshgrad/runtime/internal/log.h"
@@ -43,7 +44,12 @@ void run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, Inputs used,
     outputs[i] =
         make_tensor(spec, type.run != nullptr ? allocate_shard(*spec) : used[0]->local().view(spec->local_box().size));
   }
-  if (type.run != nullptr && plan->is_member && !specs_only) type.run(call.op, Launch(used, outputs));
+  if (type.run != nullptr && plan->is_member && !specs_only) {
+    const Launch launch(used, outputs);
+    type.run(call.op, launch);
+    if (checking_finite()) [[unlikely]]
+      check_finite(type.name, launch);
+  }
   MESHGRAD_VLOG(3, modes.in_backward ? "  " : "forward ", type.name, '(', describe(used), ") -> ",
                 describe(pointers_to(outputs)));
   for (std::size_t i = 0; i < outputs.size(); ++i) {

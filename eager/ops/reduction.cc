@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/eager/internal/finite_check.h"
 #include "meshgrad/eager/internal/op_kit.h"
 #include "meshgrad/eager/ops/indexing.h"
 #include "meshgrad/kernels/internal/reduce.h"
@@ -189,6 +191,7 @@ DistTensor logsumexp(const DistTensor& x, const Dims& dims, bool keepdim) {
   const DType dtype = internal::float_type(x.dtype());
   const DistTensor wide = widened(cast(settled("logsumexp", x), dtype));
   const internal::InsideComposite inside;
+  const internal::Scoped<bool> masked_rows(internal::infinity_intended, true);  // their sum is 0
   if (reduced.count == 0) return cast(log(reduced.wide_sum(wide, reduced.kept)), dtype);
   const DistTensor largest = reduce_dims(ReduceOp::kMax, detach(wide), reduced.dims, reduced.dims, wide.dtype());
   const DistTensor shift = masked_fill(largest, abs(largest) == INFINITY, 0);

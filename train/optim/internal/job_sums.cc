@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/eager/internal/finite_check.h"
 #include "meshgrad/eager/ops/arithmetic.h"
 #include "meshgrad/eager/ops/reduction.h"
 #include "meshgrad/eager/ops/unary.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/kernels/internal/elementwise.h"
 #include "meshgrad/kernels/internal/optimizer.h"
+#include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/runtime.h"
 
@@ -47,6 +50,7 @@ void JobSums::add_up(const DenseTensor& sums) const {
   const DenseTensor zero = DenseTensor::empty({}, DType::kFloat64, sums.device());
   kernels::fill(0, zero);
   kernels::where(counts_, sums, zero, sums);
+  const CauseScope cause("norms for", "an optimizer step");
   Communicator::world().all_reduce(sums, sums, ReduceOp::kSum);
 }
 
@@ -58,6 +62,9 @@ DistTensor JobSums::norm(std::span<const DenseTensor> parts) const {
   return sqrt(sum(squares));
 }
 
-DistTensor clip_factor(const DistTensor& norm, double limit) { return clamp(limit / (norm + 1e-6), std::nullopt, 1); }
+DistTensor clip_factor(const DistTensor& norm, double limit) {
+  const Scoped<bool> unlimited(infinity_intended, true);  // the limit may be infinite
+  return clamp(limit / (norm + 1e-6), std::nullopt, 1);
+}
 
 }  // namespace meshgrad::internal

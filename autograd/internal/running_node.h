@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string_view>
+
+namespace meshgrad::internal {
+
+// The name of the node whose gradient is being computed, or empty.
+inline constinit std::string_view running_node;
+
+}  // namespace meshgrad::internal

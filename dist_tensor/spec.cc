@@ -11,7 +11,6 @@
 
 namespace meshgrad {
 
-using internal::fail;
 using internal::SpecRef;
 
 // The live specs. One leaves when its last holder does, so ever-changing shapes do not pile up.

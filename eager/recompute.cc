@@ -44,7 +44,13 @@ class Recomputation final : public internal::SavedTensorStore {
   void drop(int ticket) override {
     slots_[ticket].value = {};
     slots_[ticket].dropped = true;
-    if (--needed_ == 0) forward_ = nullptr;
+    if (--needed_ > 0) return;
+    forward_ = nullptr;
+    parameters_.clear();
+  }
+
+  void depends_on(const DistTensor& parameter) override {
+    if (replayed_ < 0) parameters_.emplace_back(parameter, storage_of(parameter.local()).version);
   }
 
  private:
@@ -59,6 +65,12 @@ class Recomputation final : public internal::SavedTensorStore {
   }
 
   void replay() {
+    // An op that saved only something made from a parameter, such as a cast, could not tell that it has changed.
+    for (const auto& [parameter, version] : parameters_) {
+      if (storage_of(parameter.local()).version == version) continue;
+      internal::fail("recompute: the parameter ", parameter, " has been changed since the forward pass. Call backward ",
+                     "before the optimizer's step, or run the forward pass again");
+    }
     const RandomState now = random_state();
     set_random_state(random_);
     replayed_ = 0;
@@ -77,6 +89,7 @@ class Recomputation final : public internal::SavedTensorStore {
   Device device_ = default_device();
   RandomState random_ = random_state();
   std::vector<Slot> slots_;
+  std::vector<std::pair<DistTensor, std::uint64_t>> parameters_;  // with their versions
   int needed_ = 0;
   int replayed_ = -1;  // how many tensors the second call has saved; -1 during the first
 };

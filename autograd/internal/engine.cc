@@ -1,6 +1,7 @@
 #include "meshgrad/autograd/internal/engine.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "meshgrad/autograd/internal/buckets.h"
 #include "meshgrad/autograd/internal/builtin_nodes.h"
@@ -102,8 +103,8 @@ class Engine {
     for (const DistTensor& input : pass_.inputs) {
       if (Visit* visit = find(edge_of(input).node.get())) visit->is_input = true;
     }
-    for (auto next = order_.rbegin(); next != order_.rend(); ++next) {
-      Visit& visit = visits_[next->position];
+    for (const Ordered& next : std::views::reverse(order_)) {
+      Visit& visit = visits_[next.position];
       visit.runs =
           pass_.inputs.empty() || std::ranges::any_of(visit.node->edges, [&](const Edge& e) { return is_wanted(e); });
       visit.wanted = visit.runs || visit.is_input;

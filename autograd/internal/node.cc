@@ -2,6 +2,7 @@
 
 #include "meshgrad/autograd/internal/leaf.h"
 #include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/autograd/internal/saved_tensor.h"
 
 namespace meshgrad::internal {
 namespace {
@@ -30,6 +31,7 @@ Node::~Node() {
 
 void Node::add_input(const DistTensor& input) {
   edges.push_back(edge_of(input));
+  if (modes.store != nullptr && input.is_leaf() && input.requires_grad()) modes.store->depends_on(input);
   // A leaf's node is made on first use, which is after this one was.
   if (edges.back().node && edges.back().node->sequence > sequence) sequence = ++last_sequence;
 }

@@ -161,7 +161,7 @@ struct AttentionOp : Settings {
     const std::int64_t heads = in[0].shape()[2];
     // As [batch, query heads, positions, size].
     const auto operand = [&](int index) {
-      const DistTensor x = transpose(cast(key.packed ? select(in[0], 3, index) : in[index], wide), 1, 2);
+      DistTensor x = transpose(cast(key.packed ? select(in[0], 3, index) : in[index], wide), 1, 2);
       const Shape& shape = x.shape();
       if (shape[1] == heads) return x;
       return flatten(expand(unsqueeze(x, 2), {shape[0], shape[1], heads / shape[1], shape[2], shape[3]}), 1, 2);

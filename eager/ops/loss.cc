@@ -91,7 +91,7 @@ DistTensor cross_entropy(const DistTensor& logits, const DistTensor& targets, co
   DistTensor losses = row_losses(internal::settled("cross_entropy", logits), ids, options);
   if (options.reduction == Reduction::kNone) return losses;
   const StrictLayouts lenient(false);
-  const DistTensor total = sum(losses);
+  DistTensor total = sum(losses);
   if (options.reduction == Reduction::kSum) return total;
   const DistTensor counted = sum(ids != options.ignore_index);
   const internal::InsideComposite inside;

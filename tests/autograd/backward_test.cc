@@ -210,9 +210,9 @@ TEST(Recompute, RefusesAFunctionThatChanged) {
 TEST(Recompute, RefusesAWeightThatChangedEvenIfOnlyACopyWasSaved) {
   const DistTensor w = leaf(noise({4, 4}, line(), {Shard(0)}));
   const DistTensor x = leaf(noise({64, 4}, line(), {Shard(0)}));
-  const DistTensor y = recompute([=] { return linear(x, w); });
+  const DistTensor y = recompute([=] { return linear(cast(x, DType::kFloat32), cast(w, DType::kFloat32)); });
   update_in_place(w);
-  EXPECT_ERROR(backward(sum(y)), "changed");
+  EXPECT_ERROR(backward(sum(y)), "recompute: the parameter float64[4,4] {x:S0} has been changed");
 }
 
 }  // namespace

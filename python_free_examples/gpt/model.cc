@@ -61,6 +61,7 @@ mg::DistTensor Model::operator()(const mg::DistTensor& ids) const {
 
 std::vector<mg::pipeline::Layer> Model::layers(bool recompute) const {
   std::vector<mg::pipeline::Layer> result;
+  result.reserve(blocks.size());
   for (const Block& block : blocks) {
     result.emplace_back([this, &block, recompute](const mg::pipeline::Tensors& in) -> mg::pipeline::Tensors {
       const mg::DistTensor x = &block == &blocks.front() ? embed(in[0]) : in[0];

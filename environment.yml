@@ -13,6 +13,9 @@ dependencies:
   - libhwy>=1.2,<2
   - nlohmann_json>=3.11,<4
   - dlpack>=1.0,<2
+  - pcre2>=10.40,<11
+  - libutf8proc>=2.8,<3
+  - zlib>=1.2.13,<2
   - gtest>=1.14,<2
   - gmock>=1.14,<2
   - clang-tools=21

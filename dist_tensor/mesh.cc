@@ -7,11 +7,13 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <numeric>
 #include <set>
 
 #include "meshgrad/dist_tensor/internal/mesh_data.h"
 #include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/runtime.h"
 
@@ -70,7 +72,9 @@ void join(MeshData& mesh) {
 }
 
 const MeshData* intern(const std::vector<MeshAxis>& axes, const std::vector<int>& ranks) {
-  static auto* const meshes = new std::deque<MeshData>;
+  // A dry run has meshes of its own, since it plays another rank and its groups send nothing.
+  static auto* const meshes_of_job = new std::map<internal::DryJob, std::deque<MeshData>>;
+  std::deque<MeshData>* const meshes = &(*meshes_of_job)[internal::dry_job];
   for (const MeshData& known : *meshes) {
     if (known.axes == axes && known.ranks == ranks) return &known;
   }
@@ -119,9 +123,13 @@ Mesh::Mesh(const std::vector<MeshAxis>& axes, const std::vector<int>& ranks) {
 }
 
 Mesh Mesh::local() {
-  static const MeshData* const data = intern({}, {world_rank()});
   Mesh mesh;
-  mesh.data_ = data;
+  if (internal::is_dry()) {
+    mesh.data_ = intern({}, {world_rank()});
+  } else {
+    static const MeshData* const data = intern({}, {world_rank()});
+    mesh.data_ = data;
+  }
   return mesh;
 }
 

@@ -10,6 +10,7 @@
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/fail.h"
 
 namespace meshgrad {
@@ -68,6 +69,7 @@ std::vector<Shape> gather_shapes(const Shape& mine) {
 }
 
 Shape infer_shape(const DistTensor& shard, const Mesh& mesh, const Placements& placements) {
+  if (internal::is_dry()) fail("from_local: a dry run cannot see the other ranks' shards; give it the whole shape");
   const std::vector<Shape> shapes = gather_shapes(shard.shape());
   const int ndim = shapes[mesh.ranks()[0]].ndim();
   const DistAttr attr =

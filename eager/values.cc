@@ -1,12 +1,24 @@
 #include "meshgrad/eager/values.h"
 
+#include <algorithm>
+
 #include "meshgrad/autograd/internal/modes.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/reshard/internal/executor.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/fail.h"
 #include "meshgrad/runtime/runtime.h"
 
 namespace meshgrad {
+namespace {
+
+DenseTensor host_zeros(const Shape& shape, DType dtype) {
+  DenseTensor zeros = DenseTensor::empty(shape, dtype);
+  std::fill_n(static_cast<std::byte*>(zeros.raw_data()), zeros.nbytes(), std::byte{0});
+  return zeros;
+}
+
+}  // namespace
 
 DenseTensor to_dense(const DistTensor& x, DType dtype) {
   if (internal::modes.stage != nullptr) {
@@ -16,6 +28,7 @@ DenseTensor to_dense(const DistTensor& x, DType dtype) {
   const Mesh readers = reaches_readers ? x.mesh() : Mesh({{"world", world_size()}});
   const internal::SpecRef everywhere = internal::make_spec(x.shape(), x.dtype(), x.device(), readers, {});
   DenseTensor whole = internal::reshard_shard(x.spec(), *everywhere, x.local(), {"reading", "values"}).to(Device::kCpu);
+  if (internal::is_dry()) return host_zeros(x.shape(), dtype);
   if (dtype == x.dtype()) return storage_of(whole).use_count() == 1 ? whole : whole.clone();
   DenseTensor converted = DenseTensor::empty(x.shape(), dtype);
   kernels::cast(whole, converted);

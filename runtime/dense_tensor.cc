@@ -4,15 +4,25 @@
 
 #include "meshgrad/runtime/internal/device_backend.h"
 #include "meshgrad/runtime/internal/dims.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/fail.h"
 
 namespace meshgrad {
 
 using internal::fail;
 
+namespace {
+
+DenseTensor empty_like(const DenseTensor& tensor, Device device) {
+  return (tensor.has_data() ? DenseTensor::empty : internal::empty_buffer)(tensor.shape(), tensor.dtype(), device);
+}
+
+}  // namespace
+
 DenseTensor DenseTensor::empty(const Shape& shape, DType dtype, Device device) {
+  if (device != Device::kCpu) return internal::empty_buffer(shape, dtype, device);
   internal::check_shape(shape);
-  return {internal::allocate_storage(shape.numel() * element_size(dtype), device), shape, dtype};
+  return {internal::allocate_host_storage(shape.numel() * element_size(dtype)), shape, dtype};
 }
 
 DenseTensor DenseTensor::view(const Shape& shape, std::int64_t first) const {
@@ -23,12 +33,16 @@ DenseTensor DenseTensor::view(const Shape& shape, std::int64_t first) const {
   if (first < 0 || first > numel_ - result.numel_) {
     fail("view: ", shape, " from element ", first, " does not fit in ", *this);
   }
-  result.data_ += first * element_size(dtype_);
+  if (data_ != nullptr) result.data_ += first * element_size(dtype_);
   return result;
 }
 
 void DenseTensor::copy_from(const DenseTensor& source) const {
   if (source.dtype_ != dtype_ || source.numel_ != numel_) fail("copy_from: cannot copy ", source, " to ", *this);
+  if (!has_data() || !source.has_data()) {
+    if (!internal::is_dry()) internal::fail_for_no_data("copy_from", has_data() ? source : *this);
+    return;
+  }
   if (numel_ == 0 || data_ == source.data_) return;
   if (device() == Device::kCpu && source.device() == Device::kCpu) {
     std::memmove(data_, source.data_, nbytes());
@@ -39,19 +53,22 @@ void DenseTensor::copy_from(const DenseTensor& source) const {
 
 DenseTensor DenseTensor::to(Device device) const {
   if (!defined() || device == this->device()) return *this;
-  DenseTensor result = empty(shape_, dtype_, device);
+  DenseTensor result = empty_like(*this, device);
   result.copy_from(*this);
   return result;
 }
 
 DenseTensor DenseTensor::clone() const {
   if (!defined()) return *this;
-  DenseTensor result = empty(shape_, dtype_, device());
+  DenseTensor result = empty_like(*this, device());
   result.copy_from(*this);
   return result;
 }
 
-void DenseTensor::wrong_element_type(DType asked) const { fail("data: asked for ", asked, " elements of ", *this); }
+void DenseTensor::refuse_data(DType asked) const {
+  if (asked == dtype_) internal::fail_for_no_data("data", *this);
+  fail("data: asked for ", asked, " elements of ", *this);
+}
 
 std::ostream& operator<<(std::ostream& out, const DenseTensor& tensor) {
   if (!tensor.defined()) return out << "an undefined tensor";

@@ -17,10 +17,12 @@ class DenseTensor {
   // An undefined tensor, which stands for an absent optional argument.
   DenseTensor() = default;
 
-  // Uninitialised memory.
+  // Uninitialised memory. Host memory from here is real even in a DryRun, so that input can be prepared as usual.
   static DenseTensor empty(const Shape& shape, DType dtype, Device device = Device::kCpu);
 
   bool defined() const { return static_cast<bool>(storage_); }
+  // False for a tensor of a DryRun, unless it has no elements.
+  bool has_data() const { return data_ != nullptr || numel_ == 0; }
   const Shape& shape() const { return shape_; }
   int ndim() const { return shape_.ndim(); }
   std::int64_t numel() const { return numel_; }
@@ -31,7 +33,7 @@ class DenseTensor {
   // The first element, in the device's memory. T must be the dtype's element type.
   template <class T>
   T* data() const {
-    if (dtype_of<T>() != dtype_) wrong_element_type(dtype_of<T>());
+    if (dtype_of<T>() != dtype_ || !has_data()) refuse_data(dtype_of<T>());
     return static_cast<T*>(raw_data());
   }
   void* raw_data() const { return data_; }
@@ -51,7 +53,7 @@ class DenseTensor {
   friend internal::Storage& storage_of(const DenseTensor& tensor) { return *tensor.storage_; }
 
  private:
-  [[noreturn]] void wrong_element_type(DType asked) const;
+  [[noreturn]] void refuse_data(DType asked) const;
 
   internal::Ref<internal::Storage> storage_;
   std::byte* data_ = nullptr;

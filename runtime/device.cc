@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "meshgrad/runtime/internal/device_backend.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 
 namespace meshgrad {
 namespace {
@@ -15,13 +16,13 @@ constinit Device current_default = Device::kCpu;
 bool cuda_is_available() { return internal::find_cuda_backend() != nullptr; }
 
 void synchronize(Device device) {
-  if (device == Device::kCuda) internal::cuda_backend().synchronize();
+  if (device == Device::kCuda && !internal::is_dry()) internal::cuda_backend().synchronize();
 }
 
 Device default_device() { return current_default; }
 
 DefaultDevice::DefaultDevice(Device device) : previous_(current_default) {
-  if (device == Device::kCuda) internal::cuda_backend();
+  if (device == Device::kCuda && !internal::is_dry()) internal::cuda_backend();
   current_default = device;
 }
 

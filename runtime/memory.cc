@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "meshgrad/runtime/internal/device_backend.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/host_allocator.h"
 #include "meshgrad/runtime/internal/storage.h"
 
@@ -22,7 +23,7 @@ std::byte* allocate(std::int64_t bytes, Device device) {
 
 class OwnedStorage final : public internal::Storage {
  public:
-  OwnedStorage(std::int64_t bytes, Device device) : Storage(allocate(bytes, device), device), bytes_(bytes) {
+  OwnedStorage(std::byte* data, std::int64_t bytes, Device device) : Storage(data, device), bytes_(bytes) {
     MemoryStats& stats = stats_of(device);
     stats.live_bytes += bytes;
     stats.peak_bytes = std::max(stats.peak_bytes, stats.live_bytes);
@@ -45,11 +46,16 @@ class OwnedStorage final : public internal::Storage {
 }  // namespace
 
 internal::Ref<internal::Storage> internal::allocate_storage(std::int64_t bytes, Device device) {
-  return Ref<Storage>(new OwnedStorage(bytes, device));
+  return Ref<Storage>(new OwnedStorage(is_dry() ? nullptr : allocate(bytes, device), bytes, device));
+}
+
+internal::Ref<internal::Storage> internal::allocate_host_storage(std::int64_t bytes) {
+  return Ref<Storage>(new OwnedStorage(allocate(bytes, Device::kCpu), bytes, Device::kCpu));
 }
 
 MemoryStats memory_stats(Device device) {
   MemoryStats stats = stats_of(device);
+  if (internal::is_dry()) return stats;
   stats.cached_bytes = device == Device::kCpu ? host_allocator.cached_bytes() : internal::cuda_backend().cached_bytes();
   return stats;
 }
@@ -57,6 +63,7 @@ MemoryStats memory_stats(Device device) {
 void reset_peak_memory(Device device) { stats_of(device).peak_bytes = stats_of(device).live_bytes; }
 
 void empty_cache(Device device) {
+  if (internal::is_dry()) return;
   if (device == Device::kCpu) {
     host_allocator.empty_cache();
   } else {

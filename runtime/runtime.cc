@@ -13,6 +13,7 @@
 
 #include "meshgrad/runtime/adopt_mpi.h"
 #include "meshgrad/runtime/internal/call_check.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/host.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/internal/mpi_world.h"
@@ -190,14 +191,14 @@ Runtime::~Runtime() {
   std::set_terminate(job.previous_handler);
 }
 
-int Runtime::rank() const { return job.rank; }
-int Runtime::size() const { return job.size; }
+int Runtime::rank() const { return world_rank(); }
+int Runtime::size() const { return world_size(); }
 
-int world_rank() { return started_job().rank; }
-int world_size() { return started_job().size; }
+int world_rank() { return internal::is_dry() ? internal::dry_job.rank : started_job().rank; }
+int world_size() { return internal::is_dry() ? internal::dry_job.size : started_job().size; }
 
 void barrier() {
-  if (world_size() == 1) return;
+  if (world_size() == 1 || internal::is_dry()) return;
   const internal::CallRecord& call = internal::log_call({.name = "barrier"});
   const internal::Waiting waiting(call);
   internal::check_call(call);

@@ -10,6 +10,7 @@
 #include "meshgrad/reshard/internal/shard_bundle.h"
 #include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/internal/settings.h"
 
@@ -51,8 +52,8 @@ DenseTensor flatten(std::span<DistTensor* const> tensors) {
   }
   std::int64_t total = 0;
   for (const DistTensor* tensor : tensors) total += padded(tensor->local().numel());
-  DenseTensor flat = DenseTensor::empty({total}, tensors[0]->dtype(), tensors[0]->device());
-  const DenseTensor zero = DenseTensor::empty({}, flat.dtype(), flat.device());
+  DenseTensor flat = empty_buffer({total}, tensors[0]->dtype(), tensors[0]->device());
+  const DenseTensor zero = empty_buffer({}, flat.dtype(), flat.device());
   kernels::fill(0, zero);
   std::vector<kernels::StridedCopy> copies;
   std::int64_t first = 0;

@@ -2,6 +2,7 @@
 #include "meshgrad/eager/internal/finite_check.h"
 #include "meshgrad/eager/internal/op_node.h"
 #include "meshgrad/reshard/internal/executor.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/log.h"
 
 namespace meshgrad::internal {
@@ -44,7 +45,7 @@ void run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, Inputs used,
     outputs[i] =
         make_tensor(spec, type.run != nullptr ? allocate_shard(*spec) : used[0]->local().view(spec->local_box().size));
   }
-  if (type.run != nullptr && plan->is_member && !specs_only) {
+  if (type.run != nullptr && plan->is_member && !specs_only && !is_dry()) {
     const Launch launch(used, outputs);
     type.run(call.op, launch);
     if (checking_finite()) [[unlikely]]

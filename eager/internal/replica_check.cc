@@ -4,13 +4,14 @@
 #include "meshgrad/dist_tensor/internal/specs.h"
 #include "meshgrad/runtime/internal/call_check.h"
 #include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/fail.h"
 
 namespace meshgrad::internal {
 namespace {
 
 bool is_checked(const Mesh& mesh) {
-  return checking_calls && !specs_only && mesh.size() > 1 && mesh.contains_this_rank();
+  return checking_calls && !specs_only && !is_dry() && mesh.size() > 1 && mesh.contains_this_rank();
 }
 
 std::uint64_t digest_of(const DenseTensor& tensor) {

@@ -1,5 +1,6 @@
 #include "meshgrad/kernels/internal/kernel.h"
 
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/fail.h"
 
 namespace meshgrad::kernels {
@@ -11,6 +12,12 @@ constinit const KernelEntry* head = nullptr;
 
 void DeviceCheck::mixed_devices(const DenseTensor& other) const {
   internal::fail(kernel_, ": its tensors must be on one device, but it got ", *first_, " and ", other);
+}
+
+bool DeviceCheck::can_run() const {
+  if (internal::is_dry()) return false;
+  if (without_data_ != nullptr) internal::fail_for_no_data(kernel_, *without_data_);
+  return true;
 }
 
 const KernelEntry* KernelEntry::first() { return head; }

@@ -28,6 +28,8 @@ class DeviceCheck {
   }
   // Null if the call has no tensors.
   const DenseTensor* first() const { return first_; }
+  // False in a dry run. Outside one, a tensor with no data is an error.
+  bool can_run() const;
 
  private:
   template <class T>
@@ -36,6 +38,7 @@ class DeviceCheck {
       if (!arg.defined()) return;
       if (first_ == nullptr) first_ = &arg;
       if (arg.device() != first_->device()) mixed_devices(arg);
+      if (!arg.has_data()) without_data_ = &arg;
     } else if constexpr (requires { arg.show_tensors(*this); }) {
       arg.show_tensors(*this);
     } else if constexpr (requires { typename T::element_type; }) {
@@ -46,6 +49,7 @@ class DeviceCheck {
 
   const char* kernel_;
   const DenseTensor* first_ = nullptr;
+  const DenseTensor* without_data_ = nullptr;
 };
 
 // What is known of a kernel whatever its signature. Those with an implementation form a list, which tests walk.
@@ -72,7 +76,7 @@ class Kernel {
   void operator()(Args... args) const {
     DeviceCheck check(entry_.name);
     check(args...);
-    if (check.first() == nullptr) return;
+    if (check.first() == nullptr || !check.can_run()) return;
     const Device device = check.first()->device();
     const KernelEntry::Function function = entry_.functions[static_cast<int>(device)];
     if (function == nullptr) entry_.missing(device);

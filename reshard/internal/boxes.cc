@@ -5,6 +5,7 @@
 #include "meshgrad/dist_tensor/internal/geometry.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/runtime/internal/dims.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 
 namespace meshgrad::internal {
 namespace {
@@ -43,7 +44,7 @@ std::optional<DenseTensor> as_view(Held shard, std::span<const Box> parts) {
 }
 
 DenseTensor new_buffer(Held shard, std::span<const Box> parts) {
-  return DenseTensor::empty({total_size(parts)}, shard.tensor.dtype(), shard.tensor.device());
+  return empty_buffer({total_size(parts)}, shard.tensor.dtype(), shard.tensor.device());
 }
 
 void copy_parts(Held shard, std::span<const Box> parts, const DenseTensor& flat, bool into_shard) {

@@ -3,6 +3,7 @@
 #include "meshgrad/dist_tensor/internal/geometry.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/runtime/internal/dims.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 
 namespace meshgrad::internal {
 
@@ -19,11 +20,11 @@ ShardBundle::ShardBundle(std::vector<SpecRef> sharded, int axis) : specs_(std::m
 }
 
 DenseTensor ShardBundle::allocate_all() const {
-  return DenseTensor::empty({total_}, specs_[0]->dtype(), specs_[0]->device());
+  return empty_buffer({total_}, specs_[0]->dtype(), specs_[0]->device());
 }
 
 DenseTensor ShardBundle::allocate_own() const {
-  return DenseTensor::empty({counts_[group().index()]}, specs_[0]->dtype(), specs_[0]->device());
+  return empty_buffer({counts_[group().index()]}, specs_[0]->dtype(), specs_[0]->device());
 }
 
 DenseTensor ShardBundle::own_part(const DenseTensor& all) const {

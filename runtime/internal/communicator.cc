@@ -8,6 +8,8 @@
 #include "meshgrad/runtime/comm_stats.h"
 #include "meshgrad/runtime/internal/call_check.h"
 #include "meshgrad/runtime/internal/device_backend.h"
+#include "meshgrad/runtime/internal/dry_job.h"
+#include "meshgrad/runtime/internal/dry_transport.h"
 #include "meshgrad/runtime/internal/fail.h"
 #include "meshgrad/runtime/internal/mpi_transport.h"
 #include "meshgrad/runtime/internal/watchdog.h"
@@ -42,6 +44,7 @@ void check_buffers(const char* call, const DenseTensor& in, std::int64_t in_coun
     fail(call, ": needs ", in_count, " elements in and ", out_count, " out, alike in dtype and device, but got ", in,
          " and ", out);
   }
+  if (!in.has_data() && !is_dry()) fail_for_no_data(call, in);
 }
 
 Pending copy_alone(const DenseTensor& in, const DenseTensor& out) {
@@ -68,6 +71,7 @@ CallRecord record_of(const char* name, const Communicator& group, const DenseTen
 template <class Sizes, class Start>
 Pending watched(Communicator& group, const CallRecord& record, const Sizes& traffic, const Start& start) {
   Transport& transport = group.transport(record.device);
+  if (is_dry()) return start(transport);
   const CallRecord& call = log_call(record);
   const Waiting waiting(call);
   if (checking_calls) [[unlikely]] {
@@ -92,7 +96,7 @@ std::int64_t elements_for(int member, std::span<const Transfer> transfers) {
 Communicator::Communicator(const std::vector<int>& ranks)
     : ranks_(ranks), index_(static_cast<int>(std::ranges::find(ranks, world_rank()) - ranks.begin())) {
   if (index_ == size()) fail("rank ", world_rank(), " cannot use a group that it is not in");
-  if (size() == 1) return;
+  if (size() == 1 || is_dry()) return;
   const CallRecord& call =
       log_call({.name = "the creation of a group", .ranks = &ranks, .creates_group = true, .cause = {}});
   const Waiting waiting(call);
@@ -101,8 +105,8 @@ Communicator::Communicator(const std::vector<int>& ranks)
 }
 
 Communicator& Communicator::of(const std::vector<int>& ranks) {
-  static auto* const groups = new std::map<std::vector<int>, std::unique_ptr<Communicator>>;
-  auto& [lasting_ranks, group] = *groups->try_emplace(ranks).first;
+  static auto* const groups = new std::map<DryJob, std::map<std::vector<int>, std::unique_ptr<Communicator>>>;
+  auto& [lasting_ranks, group] = *(*groups)[dry_job].try_emplace(ranks).first;
   if (!group) group.reset(new Communicator(lasting_ranks));  // the log of calls keeps their address
   return *group;
 }
@@ -114,6 +118,8 @@ Communicator& Communicator::world() {
 }
 
 Transport& Communicator::transport(Device device) {
+  if (is_dry()) return dry_transport();
+  if (!transports_[0]) fail("a mesh that was made in a DryRun cannot be used after it");
   std::unique_ptr<Transport>& transport = transports_[static_cast<int>(device)];
   if (transport) return *transport;
   DeviceBackend& backend = cuda_backend();

@@ -19,7 +19,10 @@ class Storage : public RefCounted {
   std::uint64_t version = 0;
 };
 
-// Uninitialised memory from the device's caching allocator, aligned to at least 64 bytes.
+// Uninitialised memory from the device's caching allocator, aligned to at least 64 bytes. In a dry run it is only
+// counted, and its data is null.
 Ref<Storage> allocate_storage(std::int64_t bytes, Device device);
+// The same in host memory, which is real even in a dry run.
+Ref<Storage> allocate_host_storage(std::int64_t bytes);
 
 }  // namespace meshgrad::internal

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "meshgrad/eager/internal/op_kit.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/train/optim/internal/optimizer_state.h"
 
 namespace meshgrad::optim {
@@ -70,7 +71,8 @@ DistTensor clip_grad_norm(const NamedTensors& parameters, double max_norm) {
   std::vector<DenseTensor> grads;
   for (std::size_t i = 0; i < leaves.size(); ++i) {
     const DistTensor grad = leaves[i] != nullptr ? leaves[i]->read() : DistTensor();
-    grads.push_back(grad.defined() ? grad.local() : DenseTensor::empty({0}, DType::kFloat32, parts[i].spec->device()));
+    grads.push_back(grad.defined() ? grad.local()
+                                   : internal::empty_buffer({0}, DType::kFloat32, parts[i].spec->device()));
     ++storage_of(grads.back()).version;
   }
   DistTensor norm = internal::JobSums(parts).norm(grads);

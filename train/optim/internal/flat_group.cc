@@ -8,6 +8,7 @@
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/kernels/internal/optimizer.h"
 #include "meshgrad/runtime/internal/call_log.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/runtime/internal/visit_dtype.h"
 
@@ -25,7 +26,7 @@ Interval overlap(Interval a, Interval b) {
 }
 
 DenseTensor zeroed(std::int64_t count, DType dtype, Device device) {
-  DenseTensor buffer = DenseTensor::empty({count}, dtype, device);
+  DenseTensor buffer = empty_buffer({count}, dtype, device);
   kernels::fill(0, buffer);
   return buffer;
 }
@@ -81,8 +82,7 @@ Ref<FlatGroup> FlatGroup::adopt(std::span<const DistTensor> parameters, int axis
   const DenseTensor& values = group->values_;
   group->grads_ = zeroed(values.numel(), values.dtype(), values.device());
   if (group->group_ != nullptr) {
-    group->owned_grads_ =
-        DenseTensor::empty({group->slice_of(0).size}, accumulation_dtype(values.dtype()), values.device());
+    group->owned_grads_ = empty_buffer({group->slice_of(0).size}, accumulation_dtype(values.dtype()), values.device());
   }
   for (int i = 0; i < std::ssize(parameters); ++i) {
     Leaf* leaf = leaf_node(parameters[i]);
@@ -168,8 +168,7 @@ void FlatGroup::send(Bucket& bucket) {
   const Interval range{first, (bucket.end < std::ssize(members_) ? start(bucket.end) : size()) - first};
   DenseTensor sent = grads_.view({range.size}, first);
   if (sent.dtype() != owned_grads_.dtype()) {
-    const DenseTensor narrow =
-        std::exchange(sent, DenseTensor::empty({range.size}, owned_grads_.dtype(), sent.device()));
+    const DenseTensor narrow = std::exchange(sent, empty_buffer({range.size}, owned_grads_.dtype(), sent.device()));
     kernels::cast(narrow, sent);
     std::vector<kernels::StridedCopy> copies;
     for (const Member& member : members) {

@@ -12,6 +12,7 @@
 #include "meshgrad/kernels/internal/optimizer.h"
 #include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/runtime.h"
 
 namespace meshgrad::internal {
@@ -47,7 +48,7 @@ JobSums::JobSums(const std::vector<Part>& parts) : communicates_(!std::ranges::a
 
 void JobSums::add_up(const DenseTensor& sums) const {
   if (!communicates_) return;
-  const DenseTensor zero = DenseTensor::empty({}, DType::kFloat64, sums.device());
+  const DenseTensor zero = empty_buffer({}, DType::kFloat64, sums.device());
   kernels::fill(0, zero);
   kernels::where(counts_, sums, zero, sums);
   const CauseScope cause("norms for", "an optimizer step");

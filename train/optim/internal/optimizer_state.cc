@@ -7,6 +7,7 @@
 
 #include "meshgrad/eager/internal/op_kit.h"
 #include "meshgrad/kernels/internal/copy.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/memory.h"
 
 namespace meshgrad::internal {
@@ -218,7 +219,7 @@ void OptimizerState::step() {
   if (options_.max_grad_norm || options_.loss_scale || rule_.kind == Kind::kLamb)
     update.grad_scale = take_norm(slots).local();
   if (rule_.kind == Kind::kLamb) {
-    const DenseTensor norms = DenseTensor::empty({std::ssize(slots), 2}, DType::kFloat64, idle_steps_.device());
+    const DenseTensor norms = empty_buffer({std::ssize(slots), 2}, DType::kFloat64, idle_steps_.device());
     kernels::lamb_moments(update, norms);
     sums_->add_up(norms);
     kernels::lamb_apply(update, norms);

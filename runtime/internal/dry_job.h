@@ -1,0 +1,28 @@
+// What the library does differently inside a DryRun.
+#pragma once
+
+#include <compare>
+
+#include "meshgrad/runtime/dense_tensor.h"
+
+namespace meshgrad::internal {
+
+// The job that a DryRun plays. Outside one its size is 0.
+struct DryJob {
+  int size = 0;
+  int rank = 0;
+
+  auto operator<=>(const DryJob&) const = default;
+};
+
+extern constinit DryJob dry_job;
+
+inline bool is_dry() { return dry_job.size != 0; }
+
+// Uninitialised memory for values that only kernels and transports touch. In a dry run it is counted but not allocated.
+DenseTensor empty_buffer(const Shape& shape, DType dtype, Device device);
+
+// The error for reading a tensor that has no data.
+[[noreturn]] void fail_for_no_data(const char* reader, const DenseTensor& tensor);
+
+}  // namespace meshgrad::internal

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace meshgrad {
+
+// While it lives, each rank records its ops, reshards, collectives, pipeline actions and memory. When it ends they go
+// into one Chrome trace, which Perfetto opens, with each event's rank as its `pid`. On a GPU they are also NVTX ranges,
+// and a second row shows when the GPU ran them. A rank keeps its first million events; the summary counts them all.
+class Trace {
+ public:
+  // Collective over the job: if the file cannot be written, every rank throws. With no path there is only the summary.
+  explicit Trace(const std::string& path = "");
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+  // Without `finish`, each rank adds its events to the file by itself, which needs all to see the same file.
+  ~Trace();
+
+  // Tables of this rank's time by op, and of its bytes by cause, and its costliest implicit reshards.
+  std::string summary() const;
+
+  // Collective: stops recording, and has rank 0 write all ranks' events. If it cannot, every rank throws.
+  void finish();
+};
+
+// Names a stretch of the program in the trace, if one is being recorded.
+class TraceRange {
+ public:
+  explicit TraceRange(std::string_view name);
+  TraceRange(const TraceRange&) = delete;
+  TraceRange& operator=(const TraceRange&) = delete;
+  ~TraceRange();
+
+ private:
+  unsigned recording_ = 0;
+};
+
+}  // namespace meshgrad

@@ -35,6 +35,7 @@
 #include "meshgrad/runtime/memory.h"
 #include "meshgrad/runtime/runtime.h"
 #include "meshgrad/runtime/trace.h"
+#include "meshgrad/train/checkpoint/checkpoints.h"
 #include "meshgrad/train/checkpoint/mapped_file.h"
 #include "meshgrad/train/checkpoint/safetensors.h"
 #include "meshgrad/train/nn/layers.h"

@@ -4,14 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "meshgrad/runtime/dense_tensor.h"
+#include "meshgrad/dist_tensor/dist_tensor.h"
 
 namespace meshgrad {
 
 // A safetensors file, opened by each rank for itself. Opening checks every tensor's dtype, shape and byte range, and
-// refuses a header of more than 16 MiB or 4 levels of nesting.
+// refuses a header of more than 16 MiB, 2^19 values or 4 levels of nesting.
 class SafetensorsFile {
  public:
+  // A path that ends in ".json" is a Hugging Face index, and stands for all the files that it names.
   explicit SafetensorsFile(const std::string& path);
 
   // In alphabetical order.
@@ -25,13 +26,19 @@ class SafetensorsFile {
   struct Entry {
     std::string dtype;
     Shape shape;
-    std::int64_t first;
-    std::int64_t end;
+    DenseTensor bytes;
   };
 
+  void open_file();
+  void open_index();
+
   std::string path_;
-  DenseTensor data_;
   std::map<std::string, Entry> entries_;
 };
+
+// Writes whole tensors to one file, which all ranks must see, making its folder if need be. Each rank writes its own
+// shards, and the file appears only once it is complete. Every rank makes the call, and an error on one is thrown on
+// all.
+void save_safetensors(const std::string& path, const NamedTensors& tensors);
 
 }  // namespace meshgrad

@@ -44,6 +44,7 @@ class OptimizerState {
 
   void step();
   bool scales_loss() const { return options_.loss_scale.has_value(); }
+  const DistTensor& good_steps() const { return good_steps_; }
 
   std::vector<Entry> entries;
   std::vector<Ref<FlatGroup>> flat_groups;

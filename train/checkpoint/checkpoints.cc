@@ -1,0 +1,72 @@
+#include "meshgrad/train/checkpoint/checkpoints.h"
+
+#include <cstdio>
+
+#include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/runtime/runtime.h"
+#include "meshgrad/train/checkpoint/internal/loading.h"
+#include "meshgrad/train/checkpoint/internal/saving.h"
+
+namespace meshgrad {
+
+using internal::fail;
+
+struct Checkpoints::Impl {
+  internal::CheckpointFolder folder;
+  std::unique_ptr<internal::Save> in_flight;
+};
+
+Checkpoints::Checkpoints(const std::string& folder, const CheckpointOptions& options)
+    : impl_(std::make_unique<Impl>(Impl{internal::CheckpointFolder(folder, options.keep)})) {
+  if (folder.empty()) fail("Checkpoints: the folder's name is empty");
+  if (options.keep < 1) fail("Checkpoints: keep must be at least 1, but it is ", options.keep);
+}
+
+Checkpoints::Checkpoints(Checkpoints&&) noexcept = default;
+Checkpoints& Checkpoints::operator=(Checkpoints&&) noexcept = default;
+Checkpoints::~Checkpoints() = default;
+
+std::vector<std::int64_t> Checkpoints::steps() const {
+  std::vector<std::int64_t> steps;
+  for (const internal::CheckpointId id : impl_->folder.list()) steps.push_back(id.step);
+  return steps;
+}
+
+void Checkpoints::save(const TrainingState& state) {
+  wait();
+  internal::Save(impl_->folder, state, internal::Save::Mode::kForeground).finish();
+}
+
+void Checkpoints::save_in_background(const TrainingState& state) {
+  wait();
+  impl_->in_flight = std::make_unique<internal::Save>(impl_->folder, state, internal::Save::Mode::kBackground);
+}
+
+bool Checkpoints::poll() {
+  if (impl_->in_flight && !impl_->in_flight->written_everywhere()) return false;
+  wait();
+  return true;
+}
+
+void Checkpoints::wait() {
+  if (const std::unique_ptr<internal::Save> save = std::move(impl_->in_flight)) save->finish();
+}
+
+bool Checkpoints::load(TrainingState& state) {
+  wait();
+  internal::CheckpointFolder& folder = impl_->folder;
+  const std::vector<internal::CheckpointId> ids = folder.list();
+  if (ids.empty()) return false;
+  std::string newest_damage;
+  for (auto id = ids.rbegin(); id != ids.rend(); ++id) {
+    const std::optional<std::string> damage = internal::load_checkpoint(folder.path_of(*id), state);
+    if (!damage) return true;
+    folder.mark_damaged(*id);
+    const std::string report = internal::text(folder.path_of(*id), " is damaged, and is left in place: ", *damage);
+    if (world_rank() == 0) std::fprintf(stderr, "warning: the checkpoint %s\n", report.c_str());
+    if (newest_damage.empty()) newest_damage = report;
+  }
+  fail("no whole checkpoint is left to load; ", newest_damage);
+}
+
+}  // namespace meshgrad

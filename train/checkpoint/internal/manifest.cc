@@ -1,0 +1,164 @@
+#include "meshgrad/train/checkpoint/internal/manifest.h"
+
+#include <absl/crc/crc32c.h>
+
+#include <charconv>
+#include <cstdio>
+
+#include "meshgrad/runtime/internal/dims.h"
+#include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/train/checkpoint/internal/bounded_json.h"
+#include "meshgrad/train/checkpoint/internal/safetensors_format.h"
+
+namespace meshgrad::internal {
+namespace {
+
+constexpr JsonLimits kLimits{.bytes = 64 << 20, .values = 1 << 23, .depth = 8};
+constexpr const char* kFormatName = "meshgrad-checkpoint";
+
+std::string seal_of(std::string_view rest) {
+  char seal[32];
+  std::snprintf(seal, sizeof seal, R"({"crc32c":"%08x",)", static_cast<unsigned>(checksum(rest)));
+  return seal;
+}
+
+// What the checksum covers, so that a manifest survives an editor, or a copy that converts line endings.
+std::string without_white_space(std::string_view text) {
+  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  std::string compact;
+  bool quoted = false;
+  bool escaped = false;
+  for (const char c : text) {
+    if (quoted || (c != ' ' && c != '\t' && c != '\r' && c != '\n')) compact += c;
+    if (c == '"' && !escaped) quoted = !quoted;
+    escaped = c == '\\' && !escaped;
+  }
+  return compact;
+}
+
+bool matches_seal(std::string_view text) {
+  const std::string compact = without_white_space(text);
+  const std::size_t size = seal_of("").size();
+  return compact.size() >= size && compact.starts_with(seal_of(std::string_view(compact).substr(size)));
+}
+
+std::vector<std::int64_t> listed(const Shape& shape) { return {shape.begin(), shape.end()}; }
+
+// Stored as text, since many JSON readers round numbers above 2^53.
+std::uint64_t decimal_in(const Json& object, const char* field) {
+  const std::string& digits = text_in(object, field);
+  std::uint64_t value = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  if (error != std::errc() || end != digits.data() + digits.size()) fail("its ", field, " is not a 64-bit number");
+  return value;
+}
+
+std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// The box's volume when each index is given a pseudo-random width. Volumes add up as elements do, but an overlap no
+// longer cancels a gap of the same size, and no pair of pieces need be compared.
+std::uint64_t weighted_volume(const Box& box) {
+  std::uint64_t volume = 1;
+  for (int dim = 0; dim < box.size.ndim(); ++dim) {
+    const std::uint64_t first = 0x9e3779b97f4a7c15 * (dim + 1) + box.offset[dim];
+    volume *= scramble(first + box.size[dim]) - scramble(first);
+  }
+  return volume;
+}
+
+Manifest::Tensor parse_tensor(const Json& item) {
+  const std::optional<DType> dtype = dtype_stored_as(text_in(item, "dtype"));
+  if (!dtype) fail("its dtype is unknown");
+  Manifest::Tensor tensor{*dtype, counts_in(item, "shape")};
+  const Shape& shape = tensor.shape;
+  check_shape(shape);
+  std::uint64_t elements = shape.numel();
+  std::uint64_t volume = weighted_volume({Shape::filled(shape.ndim(), 0), shape});
+  for (const Json& piece : list_in(item, "pieces")) {
+    const Box box{counts_in(piece, "offset"), counts_in(piece, "shape")};
+    bool inside = box.offset.ndim() == shape.ndim() && box.size.ndim() == shape.ndim();
+    for (int dim = 0; inside && dim < shape.ndim(); ++dim) inside = box.size[dim] <= shape[dim] - box.offset[dim];
+    if (!inside) fail("the piece ", box.size, " at ", box.offset, " lies outside ", shape);
+    elements -= box.size.numel();
+    volume -= weighted_volume(box);
+    tensor.pieces.push_back({box, count_in(piece, "file"), count_in(piece, "crc32c")});
+  }
+  if (elements != 0 || volume != 0) fail("its pieces do not cover it exactly once");
+  return tensor;
+}
+
+}  // namespace
+
+std::string manifest_text(const Manifest& manifest) {
+  Json json;
+  json["format"] = kFormatName;
+  json["version"] = manifest.version;
+  json["step"] = manifest.step;
+  json["random"]["seed"] = std::to_string(manifest.random.seed);
+  json["random"]["draws"] = std::to_string(manifest.random.draws);
+  json["random"]["first_row"] = manifest.random.first_row;
+  json["notes"] = manifest.notes;
+  json["tensors"] = Json::object();
+  for (const auto& [name, tensor] : manifest.tensors) {
+    Json& item = json["tensors"][name];
+    item["dtype"] = stored_name(tensor.dtype);
+    item["shape"] = listed(tensor.shape);
+    item["pieces"] = Json::array();
+    for (const Manifest::Piece& piece : tensor.pieces) {
+      Json& entry = item["pieces"].emplace_back();
+      entry["offset"] = listed(piece.box.offset);
+      entry["shape"] = listed(piece.box.size);
+      entry["file"] = piece.file;
+      entry["crc32c"] = piece.crc32c;
+    }
+  }
+  return seal_manifest(json_text(json).substr(1) + '\n');
+}
+
+Manifest parse_manifest(std::string_view text) {
+  if (text.size() > kLimits.bytes) fail("it has ", text.size(), " bytes, and the limit is ", kLimits.bytes);
+  if (!matches_seal(text)) fail("it does not match its checksum");
+  const Json json = parse_object(text, kLimits, "it");
+  if (text_in(json, "format") != kFormatName) fail("its format is not ", kFormatName);
+  Manifest manifest{count_in(json, "version")};
+  if (manifest.version != kFormatVersion) return manifest;
+
+  manifest.step = count_in(json, "step");
+  const Json& random = object_in(json, "random");
+  manifest.random = {decimal_in(random, "seed"), decimal_in(random, "draws"), count_in(random, "first_row")};
+  for (const auto& [name, note] : object_in(json, "notes").items()) {
+    if (!note.is_string()) fail("the note ", name, " is not text");
+    manifest.notes[name] = note.get<std::string>();
+  }
+  for (const auto& [name, item] : object_in(json, "tensors").items()) {
+    try {
+      manifest.tensors[name] = parse_tensor(item);
+    } catch (const Error& error) {
+      fail("the tensor ", name, ": ", error.what());
+    }
+  }
+  return manifest;
+}
+
+std::string seal_manifest(std::string_view rest) { return seal_of(without_white_space(rest)).append(rest); }
+
+std::int64_t checksum(std::string_view bytes) { return static_cast<std::uint32_t>(absl::ComputeCrc32c(bytes)); }
+
+std::string piece_file(std::int64_t file) {
+  char name[48];
+  std::snprintf(name, sizeof name, "rank-%05lld.safetensors", static_cast<long long>(file));
+  return name;
+}
+
+std::string piece_name(const std::string& tensor, const Box& box) {
+  std::string name = tensor + '@';
+  for (int dim = 0; dim < box.offset.ndim(); ++dim)
+    name.append(dim > 0 ? "," : "").append(std::to_string(box.offset[dim]));
+  return name;
+}
+
+}  // namespace meshgrad::internal

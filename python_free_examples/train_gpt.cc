@@ -7,6 +7,7 @@
 #include "gpt/hugging_face.h"
 #include "gpt/options.h"
 #include "gpt/report.h"
+#include "gpt/run_folder.h"
 #include "gpt/sample.h"
 
 namespace {
@@ -72,6 +73,8 @@ class Trainer {
         model_(model),
         layers_(model.layers(options.recompute)),
         optimizer_(make_optimizer(options, model)) {}
+
+  mg::optim::Optimizer& optimizer() { return optimizer_; }
 
   gpt::StepMetrics step(std::int64_t step) {
     const auto start = std::chrono::steady_clock::now();
@@ -141,24 +144,31 @@ int main(int argc, char** argv) {
   const gpt::Corpus corpus(options.data);
   corpus.check_ids(options.model.vocab);
   const gpt::Batches batches(corpus, options.batches);
+  gpt::RunFolder out(options);
 
   mg::manual_seed(options.batches.seed);
   const gpt::Model model = make_model(options, pipeline);
   Trainer trainer(options, batches, pipeline, model);
+  const std::int64_t first_step = out.start(model, trainer.optimizer(), corpus);
 
   std::int64_t parameters = 0;
   for (const mg::NamedTensor& parameter : model.named_parameters()) parameters += parameter.tensor.numel();
-  gpt::Report report(options.metrics, options.steps, options.batches.batch * options.batches.context);
+  gpt::Report report(options.metrics, first_step, options.steps, options.batches.batch * options.batches.context);
   std::ostringstream title;
   title << "Training " << parameters << " parameters on " << corpus.name() << " (" << corpus.size() << " tokens), mesh "
         << mesh << ", " << options.dtype << " on " << options.device;
   report.say(title.str());
+  if (first_step > 0) report.say("Resuming from step " + std::to_string(first_step));
 
-  for (std::int64_t step = 0; step < options.steps; ++step) {
+  for (std::int64_t step = first_step; step < options.steps; ++step) {
     gpt::StepMetrics metrics = trainer.step(step);
     if (step + 1 == options.steps && batches.validation_targets() > 0) metrics.val_loss = trainer.validation_loss();
     report.add(metrics);
+    if (out.after_step(step + 1)) continue;
+    report.say("\nStopped by a signal, and saved step " + std::to_string(step + 1) + "; --resume continues from there");
+    return 0;
   }
+  out.export_finished(model);
 
   if (const std::int64_t length = sample_length(options, parameters); corpus.is_text() && length > 0) {
     model.eval();

@@ -1,59 +1,16 @@
 #include "gpt/hugging_face.h"
 
-#include <nlohmann/json.hpp>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
 #include <sstream>
+
+#include "gpt/config_file.h"
 
 namespace gpt {
 namespace {
-
-using Json = nlohmann::json;
-
-constexpr std::int64_t kLargestConfig = 1 << 20;
-constexpr std::int64_t kLargestSize = 1 << 24;
-
-std::int64_t size_in(const Json& config, const std::string& key) {
-  const auto found = config.find(key);
-  if (found == config.end() || !found->is_number_integer() || *found < 1 || *found > kLargestSize) {
-    throw mg::Error(key + " must be a whole number from 1 to " + std::to_string(kLargestSize));
-  }
-  return found->get<std::int64_t>();
-}
-
-void require(const Json& config, const std::string& key, const Json& value) {
-  if (config.contains(key) && config[key] != value) {
-    throw mg::Error(key + " is " + config[key].dump() + ", but only GPT-2's " + value.dump() + " is supported");
-  }
-}
-
-Config parse_config(const mg::DenseTensor& file) {
-  if (file.numel() > kLargestConfig) throw mg::Error("it is larger than 1 MiB");
-  const std::string_view text(static_cast<const char*>(file.raw_data()), file.numel());
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) throw mg::Error("it is UTF-16; save it as UTF-8");
-  const Json json = Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
-    if (depth > 16) throw mg::Error("it nests more than 16 levels deep");
-    return true;
-  });
-  if (!json.is_object()) throw mg::Error("it is not a JSON object");
-  require(json, "model_type", "gpt2");
-  require(json, "tie_word_embeddings", true);
-  require(json, "scale_attn_weights", true);
-  require(json, "scale_attn_by_inverse_layer_idx", false);
-  require(json, "add_cross_attention", false);
-  Config config{.layers = static_cast<int>(size_in(json, "n_layer")),
-                .heads = size_in(json, "n_head"),
-                .width = size_in(json, "n_embd"),
-                .vocab = size_in(json, "vocab_size"),
-                .positions = size_in(json, "n_positions"),
-                .eps = json.value("layer_norm_epsilon", 1e-5)};
-  config.hidden = json.value("n_inner", Json()).is_null() ? 4 * config.width : size_in(json, "n_inner");
-  const std::string activation = json.value("activation_function", "gelu_new");
-  if (activation == "gelu") {
-    config.gelu = mg::GeluApproximation::kNone;
-  } else if (activation != "gelu_pytorch_tanh") {
-    require(json, "activation_function", "gelu_new");
-  }
-  return config;
-}
 
 // One parameter as the file has it: `stored`, which viewed as `split` and permuted by `order` is the parameter.
 struct Source {
@@ -102,22 +59,63 @@ std::vector<Source> sources_of(const Model& model) {
   return sources;
 }
 
+// In the file's shape. Spread over the ranks by its first dim, it can be reshaped without being gathered.
+mg::DistTensor as_stored(const Source& source) {
+  mg::Shape inverse = source.order;
+  for (int dim = 0; dim < inverse.ndim(); ++dim) inverse[static_cast<int>(source.order[dim])] = dim;
+  const mg::DistTensor split = mg::permute(source.parameter, inverse);
+  if (split.shape() == source.stored) return split;
+  return mg::reshape(mg::reshard(split, mg::Placements(split.mesh().num_axes(), mg::Shard(0))), source.stored);
+}
+
+// Returns 0, or the error's number. A reader finds the old file or the whole new one.
+int replace_file(const std::string& path, std::string_view text) {
+  const std::string partial = path + ".partial";
+  const int file = open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (file < 0) return errno;
+  errno = ENOSPC;  // what a short write means
+  const bool done = write(file, text.data(), text.size()) == std::ssize(text) && fsync(file) == 0 &&
+                    std::rename(partial.c_str(), path.c_str()) == 0;
+  const int error = done ? 0 : errno;
+  close(file);
+  if (!done) unlink(partial.c_str());
+  return error;
+}
+
+// Rank 0 writes it, and its failure is thrown on every rank.
+void write_once(const std::string& path, std::string_view text) {
+  const int own_error = mg::world_rank() == 0 ? replace_file(path, text) : 0;
+  const int error =
+      mg::item<int>(mg::full({}, own_error, mg::Mesh({{"writer", 1}}, {0}), {}, {mg::DType::kInt32, mg::Device::kCpu}));
+  if (error != 0) throw mg::Error("cannot write " + path + ": " + std::strerror(error));
+}
+
+std::string_view text_of(const mg::DenseTensor& file) {
+  return {static_cast<const char*>(file.raw_data()), static_cast<std::size_t>(file.numel())};
+}
+
 }  // namespace
 
 Config read_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
   const mg::DenseTensor file = mg::map_file(path);
   try {
-    return parse_config(file);
+    return parse_config(text_of(file));
   } catch (const std::exception& error) {
     throw mg::Error("cannot use " + path + ": " + error.what());
   }
 }
 
 void load_weights(const Model& model, const std::string& folder) {
-  const std::string path = folder + "/model.safetensors";
+  std::string path = folder + "/model.safetensors";
+  if (std::error_code ignored;
+      !std::filesystem::exists(path, ignored) && std::filesystem::exists(path + ".index.json", ignored))
+    path += ".index.json";
   const mg::SafetensorsFile file(path);
   const std::string prefix = file.contains("transformer.wte.weight") ? "transformer." : "";
+  if (const std::string layers = std::to_string(model.blocks.size());
+      file.contains(prefix + "h." + layers + ".ln_1.weight"))
+    throw mg::Error(path + " has more than the " + layers + " layers that config.json calls for");
   const std::vector<Source> sources = sources_of(model);
   for (const Source& source : sources) {
     const mg::DenseTensor found = file.read(prefix + source.name);
@@ -136,6 +134,26 @@ void load_weights(const Model& model, const std::string& folder) {
     const mg::DistTensor stored = mg::from_dense(whole, source.parameter.mesh(), placements, mg::Device::kCpu);
     mg::nn::assign(source.parameter, mg::permute(stored, source.order));
   }
+}
+
+MappedFiles map_tokenizer_files(const std::string& folder) {
+  MappedFiles files;
+  for (const char* name : {"vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json",
+                           "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}) {
+    const std::filesystem::path path = std::filesystem::path(folder) / name;
+    if (std::error_code ignored; std::filesystem::exists(path, ignored)) files[name] = mg::map_file(path);
+  }
+  return files;
+}
+
+void export_model(const Model& model, const Config& config, const MappedFiles& tokenizer, const std::string& folder) {
+  const mg::NoGrad no_grad;
+  mg::NamedTensors tensors;
+  for (const Source& source : sources_of(model)) tensors.push_back({"transformer." + source.name, as_stored(source)});
+  mg::save_safetensors(folder + "/model.safetensors", tensors);
+  for (const auto& [name, file] : tokenizer) write_once(std::filesystem::path(folder) / name, text_of(file));
+  // Last, since a folder without it is not taken for a model.
+  write_once(folder + "/config.json", config_text(config));
 }
 
 }  // namespace gpt

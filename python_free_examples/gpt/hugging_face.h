@@ -1,5 +1,7 @@
-// GPT-2 as a Hugging Face folder: config.json and model.safetensors.
+// GPT-2 as a Hugging Face folder: config.json and model.safetensors, or its shards and their index.
 #pragma once
+
+#include <map>
 
 #include "gpt/model.h"
 
@@ -9,5 +11,14 @@ Config read_config(const std::string& folder);
 
 // Checks every tensor's name and shape before it changes the model. Each rank reads only its own shards.
 void load_weights(const Model& model, const std::string& folder);
+
+// Files' bytes, by their names in a folder.
+using MappedFiles = std::map<std::string, mg::DenseTensor>;
+
+// Whichever of the files of a tokenizer the folder holds. They stay readable if it is moved or removed.
+MappedFiles map_tokenizer_files(const std::string& folder);
+
+// Collective. Each rank writes only its own shards, and rank 0 copies the tokenizer's files beside them.
+void export_model(const Model& model, const Config& config, const MappedFiles& tokenizer, const std::string& folder);
 
 }  // namespace gpt

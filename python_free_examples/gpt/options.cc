@@ -45,6 +45,10 @@ ABSL_FLAG(std::int64_t, chunks, 1, "Runs of layers on each pipeline stage");
 ABSL_FLAG(std::string, pipeline, "1f1b", "gpipe, 1f1b or interleaved; 1f1b interleaves when --chunks is above 1");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda");
 ABSL_FLAG(std::string, dtype, "float32", "To compute in: float32, bfloat16 or float16. Weights stay float32");
+ABSL_FLAG(std::string, out, "", "The folder for checkpoints and the finished model. Without it nothing is saved");
+ABSL_FLAG(std::int64_t, save_every, 0, "Steps between checkpoints; 0 for only at the end, and on SIGTERM or SIGUSR1");
+ABSL_FLAG(std::int64_t, keep, 3, "How many checkpoints remain after a save");
+ABSL_FLAG(bool, resume, false, "Continue from the newest whole checkpoint in --out, if there is one");
 ABSL_FLAG(std::string, metrics, "", "Write one JSON line for each step to this file");
 ABSL_FLAG(OptionalSize, sample, std::nullopt, "Tokens of text to print at the end [up to 240, as time allows]");
 
@@ -126,6 +130,15 @@ std::vector<mg::MeshAxis> mesh_axes() {
   return axes;
 }
 
+void read_saving_flags(Options& o) {
+  o.out = absl::GetFlag(FLAGS_out);
+  o.save_every = count("save_every", absl::GetFlag(FLAGS_save_every), 0, INT32_MAX);
+  o.keep = static_cast<int>(count("keep", absl::GetFlag(FLAGS_keep), 1));
+  o.resume = absl::GetFlag(FLAGS_resume);
+  if (o.out.empty() && (o.resume || o.save_every > 0))
+    throw mg::Error(absl::StrCat(o.resume ? "--resume" : "--save_every", " needs a folder: add --out=DIR"));
+}
+
 // A GPU only if every rank has one.
 mg::Device device() {
   const std::string choice = one_of(FLAGS_device, {"auto", "cpu", "cuda"});
@@ -149,6 +162,8 @@ Options parse_options(int argc, char** argv) {
   count("batch times --context", o.batches.batch * o.batches.context, 1, 1 << 28);
   o.steps = count("steps", absl::GetFlag(FLAGS_steps), 1, INT32_MAX);
   o.sample = absl::GetFlag(FLAGS_sample) ? count("sample", *absl::GetFlag(FLAGS_sample), 0) : -1;
+
+  read_saving_flags(o);
 
   o.optimizer = one_of(FLAGS_optimizer, {"adamw", "sgd", "lamb"});
   o.lr = below(FLAGS_lr);

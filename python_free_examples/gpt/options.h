@@ -15,6 +15,11 @@ struct Options {
   std::int64_t steps = 0;
   std::int64_t sample = 0;  // tokens to print at the end; -1 for as many as are quick
 
+  std::string out;
+  std::int64_t save_every = 0;  // 0 for only at the end
+  int keep = 0;
+  bool resume = false;
+
   std::string optimizer;
   double lr = 0;
   std::int64_t warmup = 0;

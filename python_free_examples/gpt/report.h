@@ -22,8 +22,9 @@ struct StepMetrics {
 // redrawn, and anything else about ten lines in all. Other ranks write nothing.
 class Report {
  public:
-  // Collective: if the file cannot be written, every rank throws.
-  Report(const std::string& metrics_path, std::int64_t steps, std::int64_t tokens_per_step);
+  // Collective: if the file cannot be written, every rank throws. A resumed run keeps the file's lines for the
+  // steps before `first_step`.
+  Report(const std::string& metrics_path, std::int64_t first_step, std::int64_t steps, std::int64_t tokens_per_step);
 
   void say(const std::string& line) const;
   void add(const StepMetrics& metrics);
@@ -34,6 +35,7 @@ class Report {
 
   std::string path_;
   std::ofstream file_;
+  std::int64_t first_step_;
   std::int64_t steps_;
   std::int64_t tokens_per_step_;
   bool speaks_;

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "gpt/hugging_face.h"
+#include "gpt/options.h"
+
+namespace gpt {
+
+// What a run keeps in --out: its checkpoints, and the finished model. Without --out it does nothing. Every call is
+// collective.
+class RunFolder {
+ public:
+  // Refuses to start a new run over an old one. From now on, SIGTERM and SIGUSR1 ask for a save and a stop.
+  explicit RunFolder(const Options& options);
+
+  // Loads the newest whole checkpoint for --resume, and returns the number of steps already taken.
+  std::int64_t start(const Model& model, mg::optim::Optimizer& optimizer, const Corpus& corpus);
+
+  // Saves if `done` steps call for it. Returns false if the run is to stop here, unfinished.
+  bool after_step(std::int64_t done);
+
+  void export_finished(const Model& model) const;
+
+ private:
+  const Options& options_;
+  std::optional<mg::Checkpoints> checkpoints_;
+  mg::TrainingState state_;
+  MappedFiles tokenizer_;
+};
+
+}  // namespace gpt

@@ -8,6 +8,7 @@
 #include "meshgrad/eager/ops/indexing.h"
 #include "meshgrad/eager/ops/matmul.h"
 #include "meshgrad/eager/ops/norm.h"
+#include "meshgrad/eager/ops/slicing.h"
 #include "meshgrad/eager/random.h"
 #include "meshgrad/runtime/internal/fail.h"
 
@@ -70,9 +71,23 @@ DistTensor LayerNorm::operator()(const DistTensor& x) const {
   return layer_norm(input, scale, bias(), eps_);
 }
 
+RMSNorm::RMSNorm(const Scope& scope, std::int64_t width, double eps)
+    : Module(scope), weight(parameter("weight", {width}, constant_init(1))), eps_(eps) {}
+
+DistTensor RMSNorm::operator()(const DistTensor& x) const {
+  const DistTensor input = input_(x);
+  return rms_norm(input, weight(), eps_);
+}
+
 Dropout::Dropout(const Scope& scope, double p) : Module(scope), p_(p) { internal::check_probability("Dropout", p); }
 
 DistTensor Dropout::operator()(const DistTensor& x) const { return dropout(x, p_, is_training()); }
+
+void KeyValueCache::append(const DistTensor& new_keys, const DistTensor& new_values) {
+  const DistTensor all_keys = keys.defined() ? concat({keys, new_keys}, 1) : new_keys;
+  values = values.defined() ? concat({values, new_values}, 1) : new_values;
+  keys = all_keys;
+}
 
 SelfAttention::SelfAttention(const Scope& scope, std::int64_t width, std::int64_t heads,
                              const SelfAttentionOptions& options)
@@ -86,6 +101,15 @@ SelfAttention::SelfAttention(const Scope& scope, std::int64_t width, std::int64_
 
 DistTensor SelfAttention::operator()(const DistTensor& x, const DistTensor& mask) const {
   return out(packed_attention(qkv(x), {.causal = causal_, .mask = mask, .dropout = is_training() ? dropout_ : 0}));
+}
+
+DistTensor SelfAttention::operator()(const DistTensor& x, KeyValueCache& cache, const DistTensor& mask) const {
+  const AttentionOptions options{
+      .causal = causal_, .query_offset = cache.positions(), .mask = mask, .dropout = is_training() ? dropout_ : 0};
+  const DistTensor packed = qkv(x);
+  const DistTensor keys = select(packed, 3, 1);
+  cache.append(keys, select(packed, 3, 2));
+  return out(attention(select(packed, 3, 0), cache.keys, cache.values, options));
 }
 
 }  // namespace meshgrad::nn

@@ -64,6 +64,20 @@ class LayerNorm : public Module {
   Boundary input_ = boundary("input");
 };
 
+// "weight" is [width].
+class RMSNorm : public Module {
+ public:
+  RMSNorm(const Scope& scope, std::int64_t width, double eps = 1e-6);
+
+  DistTensor operator()(const DistTensor& x) const;
+
+  Parameter weight;
+
+ private:
+  double eps_;
+  Boundary input_ = boundary("input");
+};
+
 // Drops only while training.
 class Dropout : public Module {
  public:
@@ -82,6 +96,16 @@ struct SelfAttentionOptions {
   LinearOptions out;
 };
 
+// One attention layer's keys and values so far, each [batch, positions, heads, size]. They are undefined at first, and
+// keep the layout in which they were made, so under tensor parallelism a rank holds only its own heads.
+struct KeyValueCache {
+  DistTensor keys;
+  DistTensor values;
+
+  std::int64_t positions() const { return keys.defined() ? keys.size(1) : 0; }
+  void append(const DistTensor& new_keys, const DistTensor& new_values);
+};
+
 // Multi-head attention of [batch, positions, width] to itself. The heads stay a dim, so any number of them can be split
 // over any number of ranks: "qkv.weight" is [heads, 3, size, width] and "out.weight" is [width, heads, size].
 class SelfAttention : public Module {
@@ -90,6 +114,8 @@ class SelfAttention : public Module {
 
   // The optional mask is as in AttentionOptions.
   DistTensor operator()(const DistTensor& x, const DistTensor& mask = {}) const;
+  // For positions that follow those in the cache, which they also see and are added to.
+  DistTensor operator()(const DistTensor& x, KeyValueCache& cache, const DistTensor& mask = {}) const;
 
   Linear qkv;
   Linear out;

@@ -51,6 +51,7 @@ meshgrad_layer(train USES nlohmann_json::nlohmann_json absl::crc32c)
 meshgrad_umbrella(meshgrad.h)
 include(cmake/cuda.cmake)
 
+include(cmake/program_dependencies.cmake)
 if(MESHGRAD_BUILD_PROGRAMS OR MESHGRAD_BUILD_TESTS)
   add_subdirectory(python_free_examples)
 endif()

@@ -11,11 +11,24 @@ add_custom_command(
   DEPENDS ${headers} ${manual} gpt/embed_text.cmake
   VERBATIM)
 
-file(GLOB gpt_sources CONFIGURE_DEPENDS gpt/*.cc)
-add_library(meshgrad_gpt STATIC ${gpt_sources} default_text.cc)
-target_include_directories(meshgrad_gpt PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(meshgrad_gpt PUBLIC meshgrad PRIVATE meshgrad_warnings nlohmann_json::nlohmann_json absl::flags
-                      absl::flags_parse absl::flags_usage absl::strings absl::str_format)
+# The folder's sources as the library meshgrad_<folder>.
+function(meshgrad_example_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 library "" "" "PUBLIC;PRIVATE")
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  add_library(meshgrad_${folder} STATIC ${sources})
+  target_include_directories(meshgrad_${folder} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(meshgrad_${folder} PUBLIC meshgrad absl::strings absl::str_format ${library_PUBLIC}
+                        PRIVATE meshgrad_warnings ${library_PRIVATE})
+endfunction()
+
+meshgrad_example_library(cli PUBLIC absl::flags PRIVATE absl::flags_parse absl::flags_usage)
+meshgrad_example_library(text PUBLIC absl::flat_hash_map nlohmann_json::nlohmann_json
+                         PRIVATE "${PCRE2_LIBRARY}" "${UTF8PROC_LIBRARY}")
+target_include_directories(meshgrad_text SYSTEM PRIVATE "${PCRE2_INCLUDE_DIR}" "${UTF8PROC_INCLUDE_DIR}")
+meshgrad_example_library(gpt PUBLIC meshgrad_text PRIVATE meshgrad_cli)
+target_sources(meshgrad_gpt PRIVATE default_text.cc)
+meshgrad_example_library(bert PUBLIC meshgrad_text)
+meshgrad_example_library(images PRIVATE ZLIB::ZLIB)
 
 # Each source here is a program.
 file(GLOB programs CONFIGURE_DEPENDS *.cc)
@@ -27,5 +40,13 @@ foreach(source IN LISTS programs)
 endforeach()
 
 # Nothing refers to the library that defines --v and --vmodule, so the linker must be told to keep it.
-target_link_libraries(train_gpt PRIVATE meshgrad_gpt absl::log_flags)
-target_link_options(train_gpt PRIVATE LINKER:--no-as-needed)
+function(meshgrad_program_with_flags program library)
+  target_link_libraries(${program} PRIVATE ${library} meshgrad_cli absl::log_flags)
+  target_link_options(${program} PRIVATE LINKER:--no-as-needed)
+endfunction()
+
+meshgrad_program_with_flags(train_gpt meshgrad_gpt)
+meshgrad_program_with_flags(generate meshgrad_gpt)
+meshgrad_program_with_flags(tokenize meshgrad_gpt)
+meshgrad_program_with_flags(embed meshgrad_bert)
+meshgrad_program_with_flags(train_classifier meshgrad_images)

@@ -9,6 +9,7 @@
 #include "gpt/report.h"
 #include "gpt/run_folder.h"
 #include "gpt/sample.h"
+#include "text/tokenizer_files.h"
 
 namespace {
 
@@ -141,7 +142,8 @@ int main(int argc, char** argv) {
   const mg::Mesh mesh(options.mesh);
   mg::pipeline::split_rows(options.batches.batch, options.pipeline.microbatches);  // refuses too many
   const Pipeline pipeline(mesh, options.model.layers, options.pipeline);
-  const gpt::Corpus corpus(options.data);
+  const text::BytePairTokenizer tokenizer = text::read_byte_pair(options.init);
+  const gpt::Corpus corpus(options.data, tokenizer);
   corpus.check_ids(options.model.vocab);
   const gpt::Batches batches(corpus, options.batches);
   gpt::RunFolder out(options);
@@ -170,8 +172,9 @@ int main(int argc, char** argv) {
   }
   out.export_finished(model);
 
-  if (const std::int64_t length = sample_length(options, parameters); corpus.is_text() && length > 0) {
+  const bool knows_text = corpus.is_text() || !tokenizer.is_bytes();
+  if (const std::int64_t length = sample_length(options, parameters); knows_text && length > 0) {
     model.eval();
-    report.say("\nSample:\n" + gpt::sample_text(model, options.batches.context, length));
+    report.say("\nSample:\n" + gpt::sample_text(model, tokenizer, options.batches.context, length));
   }
 }

@@ -1,61 +1,52 @@
 #include "gpt/corpus.h"
 
-#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
-#include <cstring>
 #include <random>
+
+#include "gpt/token_file.h"
+#include "text/encoding.h"
 
 namespace gpt {
 namespace {
 
 using meshgrad::Error;
 
-constexpr std::int32_t kTokenFileMagic = 20240520;
-constexpr std::int64_t kTokenFileHeader = 256 * sizeof(std::int32_t);
 constexpr std::int64_t kLargestScan = 1 << 28;
 constexpr std::int64_t kIgnored = meshgrad::CrossEntropyOptions().ignore_index;
 
-// The number of tokens.
-std::int64_t check_token_file(const std::string& path, std::string_view bytes) {
-  std::int32_t header[3] = {};
-  if (std::ssize(bytes) >= kTokenFileHeader) std::memcpy(header, bytes.data(), sizeof header);
-  if (header[0] != kTokenFileMagic || header[1] != 1) {
-    throw Error(absl::StrCat(path, " is not an llm.c token file: it must start with 256 int32, the first two being ",
-                             kTokenFileMagic, " and 1"));
-  }
-  const std::int64_t held = (std::ssize(bytes) - kTokenFileHeader) / 2;
-  if (header[2] < 0 || header[2] > held)
-    throw Error(absl::StrCat(path, " is too short: it declares ", header[2], " tokens but holds ", held));
-  return header[2];
-}
-
 }  // namespace
 
-Corpus::Corpus(const std::string& path) : name_(path.empty() ? "the built-in text" : path) {
+Corpus::Corpus(const std::string& path, const text::BytePairTokenizer& tokenizer)
+    : name_(path.empty() ? "the built-in text" : path) {
   if (!path.empty()) file_ = meshgrad::map_file(path);
   std::string_view bytes =
       path.empty() ? default_text() : std::string_view(static_cast<const char*>(file_.raw_data()), file_.numel());
   if (bytes.starts_with("\xef\xbb\xbf")) bytes.remove_prefix(3);
   if (bytes.empty()) throw Error(name_ + " is empty");
-  size_ = std::ssize(bytes);
-  if (absl::EndsWithIgnoreCase(path, ".bin")) {
-    size_ = check_token_file(path, bytes);
+  if (is_token_file(path)) {
+    bytes = ids_in_token_file(path, bytes);
     width_ = 2;
-    bytes.remove_prefix(kTokenFileHeader);
+  } else if (!tokenizer.is_bytes()) {
+    const text::Ids ids = tokenizer.encode(text::checked_utf8(bytes, name_));
+    encoded_.assign(ids.begin(), ids.end());
+    width_ = sizeof encoded_[0];
+    bytes = {reinterpret_cast<const char*>(encoded_.data()), encoded_.size() * width_};
   } else if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
     throw Error(name_ + " is UTF-16 text; save it as UTF-8");
   }
+  size_ = std::ssize(bytes) / width_;
   data_ = reinterpret_cast<const unsigned char*>(bytes.data());
 }
 
 std::int64_t Corpus::operator[](std::int64_t index) const {
+  if (!encoded_.empty()) return encoded_[index];
   return is_text() ? data_[index] : data_[2 * index] | data_[2 * index + 1] << 8;
 }
 
 void Corpus::check_ids(std::int64_t vocab) const {
-  if (vocab >= 1 << (8 * width_) || size_ > kLargestScan) return;
+  if (vocab >= std::int64_t{1} << (8 * width_) || size_ > kLargestScan) return;
   for (std::int64_t i = 0; i < size_; ++i) {
     if ((*this)[i] < vocab) continue;
     throw Error(absl::StrCat("token ", i, " of ", name_, " has the id ", (*this)[i],

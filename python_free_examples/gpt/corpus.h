@@ -2,20 +2,24 @@
 
 #include <meshgrad/meshgrad.h>
 
+#include "text/byte_pair.h"
+
 namespace gpt {
 
 // The project's own manual and public headers.
 std::string_view default_text();
 
-// A sequence of token ids, mapped from a file: an llm.c token file if its name ends in .bin, and otherwise bytes of
-// text.
+// A sequence of token ids: an llm.c token file if its name ends in .bin, and otherwise text. The file is mapped, unless
+// it is text and the tokenizer is more than bytes.
 class Corpus {
  public:
   // With no path it is the default text.
-  explicit Corpus(const std::string& path);
+  Corpus(const std::string& path, const text::BytePairTokenizer& tokenizer);
+  Corpus(const Corpus&) = delete;
+  Corpus& operator=(const Corpus&) = delete;
 
   const std::string& name() const { return name_; }
-  bool is_text() const { return width_ == 1; }
+  bool is_text() const { return width_ != 2; }
   std::int64_t size() const { return size_; }
   std::int64_t operator[](std::int64_t index) const;
 
@@ -26,9 +30,10 @@ class Corpus {
  private:
   std::string name_;
   meshgrad::DenseTensor file_;
+  std::vector<std::int32_t> encoded_;
   const unsigned char* data_ = nullptr;
   std::int64_t size_ = 0;
-  int width_ = 1;
+  int width_ = 1;  // of an id, in bytes
 };
 
 // Rows of `context` inputs, each with the token that follows it as its target.

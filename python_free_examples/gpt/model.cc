@@ -33,9 +33,9 @@ Block::Block(const mg::nn::Scope& scope, const Config& config)
       dropout_(scope / "dropout", config.dropout),
       gelu_(config.gelu) {}
 
-mg::DistTensor Block::operator()(const mg::DistTensor& input) const {
+mg::DistTensor Block::operator()(const mg::DistTensor& input, mg::nn::KeyValueCache* cache) const {
   mg::DistTensor x = input_(input);
-  x = x + dropout_(attention(attention_norm(x)));
+  x = x + dropout_(cache != nullptr ? attention(attention_norm(x), *cache) : attention(attention_norm(x)));
   return x + dropout_(down(mg::gelu(up(mlp_norm(x)), gelu_)));
 }
 
@@ -48,9 +48,10 @@ Model::Model(const mg::nn::Scope& scope, const Config& config)
       head(scope / "final" / "head", tokens.weight),
       dropout_(scope / "embed" / "dropout", config.dropout) {}
 
-mg::DistTensor Model::embed(const mg::DistTensor& ids) const {
+mg::DistTensor Model::embed(const mg::DistTensor& ids, std::int64_t first_position) const {
   const mg::DistTensor x = tokens(ids);
-  return dropout_(x + positions(mg::arange(0, ids.size(1), 1, x.mesh(), {}, {mg::DType::kInt64, ids.device()})));
+  const std::int64_t end = first_position + ids.size(1);
+  return dropout_(x + positions(mg::arange(first_position, end, 1, x.mesh(), {}, {mg::DType::kInt64, ids.device()})));
 }
 
 mg::DistTensor Model::operator()(const mg::DistTensor& ids) const {
@@ -72,8 +73,15 @@ std::vector<mg::pipeline::Layer> Model::layers(bool recompute) const {
   return result;
 }
 
-mg::nn::Plan make_plan(const mg::pipeline::Pipeline& pipeline, int layers, bool sequence_parallel) {
-  mg::nn::Plan plan{.mesh = pipeline.first_mesh(), .gather_units = "blocks.*"};
+mg::DistTensor Model::next_logits(const mg::DistTensor& ids, Cache& cache) const {
+  cache.resize(blocks.size());
+  mg::DistTensor x = embed(ids, cache.front().positions());
+  for (std::size_t i = 0; i < blocks.size(); ++i) x = blocks[i](x, &cache[i]);
+  return head(final_norm(mg::select(x, 1, -1)));
+}
+
+mg::nn::Plan make_plan(const mg::Mesh& mesh, bool sequence_parallel) {
+  mg::nn::Plan plan{.mesh = mesh, .gather_units = "blocks.*"};
   plan.placements = {
       {"embed.tokens.weight", "tp", mg::Shard(0)},  // by vocabulary, and so are the logits
       {"*.qkv.weight", "tp", mg::Shard(0)},         // by head
@@ -87,6 +95,11 @@ mg::nn::Plan make_plan(const mg::pipeline::Pipeline& pipeline, int layers, bool 
     for (const char* name : {"*.qkv.input", "*.up.input", "final.head.input"})
       plan.placements.push_back({name, "tp", mg::Replicate()});
   }
+  return plan;
+}
+
+mg::nn::Plan make_plan(const mg::pipeline::Pipeline& pipeline, int layers, bool sequence_parallel) {
+  mg::nn::Plan plan = make_plan(pipeline.first_mesh(), sequence_parallel);
   for (int i = 0; i < layers; ++i) plan.meshes.push_back({"blocks." + std::to_string(i), pipeline.mesh_of(i)});
   plan.meshes.push_back({"final", pipeline.last_mesh()});
   return plan;

@@ -22,7 +22,7 @@ struct Config {
 class Block : public mg::nn::Module {
  public:
   Block(const mg::nn::Scope& scope, const Config& config);
-  mg::DistTensor operator()(const mg::DistTensor& input) const;
+  mg::DistTensor operator()(const mg::DistTensor& input, mg::nn::KeyValueCache* cache = nullptr) const;
 
   mg::nn::LayerNorm attention_norm;
   mg::nn::SelfAttention attention;
@@ -36,6 +36,9 @@ class Block : public mg::nn::Module {
   mg::nn::Boundary input_ = boundary("input");
 };
 
+// One for each block. It is empty at the start of a text.
+using Cache = std::vector<mg::nn::KeyValueCache>;
+
 class Model : public mg::nn::Module {
  public:
   Model(const mg::nn::Scope& scope, const Config& config);
@@ -44,6 +47,8 @@ class Model : public mg::nn::Module {
   mg::DistTensor operator()(const mg::DistTensor& ids) const;
   // The same as one layer for each block, with the embedding in the first and the head in the last.
   std::vector<mg::pipeline::Layer> layers(bool recompute) const;
+  // The logits [batch, vocab] of the token after `ids`, which follow those that the cache has seen and join them.
+  mg::DistTensor next_logits(const mg::DistTensor& ids, Cache& cache) const;
 
   mg::nn::Embedding tokens;
   mg::nn::Embedding positions;
@@ -52,13 +57,14 @@ class Model : public mg::nn::Module {
   mg::nn::Linear head;
 
  private:
-  mg::DistTensor embed(const mg::DistTensor& ids) const;
+  mg::DistTensor embed(const mg::DistTensor& ids, std::int64_t first_position = 0) const;
 
   mg::nn::Dropout dropout_;
 };
 
-// Tensor parallel over "tp", with each block on its pipeline stage. Data parallelism needs no rule: the batch is
-// sharded.
+// Tensor parallel over "tp". Data parallelism needs no rule: the batch is sharded.
+mg::nn::Plan make_plan(const mg::Mesh& mesh, bool sequence_parallel = false);
+// The same, with each block on its pipeline stage.
 mg::nn::Plan make_plan(const mg::pipeline::Pipeline& pipeline, int layers, bool sequence_parallel);
 
 }  // namespace gpt

@@ -1,15 +1,11 @@
 #include "gpt/options.h"
 
-#include <absl/flags/flag.h>
-#include <absl/flags/parse.h>
-#include <absl/flags/usage.h>
-#include <absl/flags/usage_config.h>
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "cli/flags.h"
 #include "gpt/hugging_face.h"
 
 using OptionalSize = std::optional<std::int64_t>;
@@ -28,7 +24,7 @@ ABSL_FLAG(std::int64_t, steps, 800, "Optimizer steps");
 ABSL_FLAG(std::uint64_t, seed, 0, "Of the fresh model, dropout, the random order and the sample");
 ABSL_FLAG(double, dropout, 0, "Dropout probability");
 ABSL_FLAG(std::string, optimizer, "adamw", "adamw, sgd or lamb");
-ABSL_FLAG(double, lr, 2e-3, "Peak learning rate");
+ABSL_FLAG(std::optional<double>, lr, std::nullopt, "Peak learning rate [2e-3, or 1e-4 with --init]");
 ABSL_FLAG(OptionalSize, warmup, std::nullopt, "Steps over which the rate rises [a twentieth of --steps]");
 ABSL_FLAG(std::string, schedule, "cosine", "cosine, which ends at a tenth of --lr, or constant");
 ABSL_FLAG(double, beta1, 0.9, "Of AdamW and LAMB");
@@ -55,38 +51,11 @@ ABSL_FLAG(OptionalSize, sample, std::nullopt, "Tokens of text to print at the en
 namespace gpt {
 namespace {
 
-constexpr std::int64_t kLargestSize = 1 << 24;
-
-std::string one_of(const absl::Flag<std::string>& flag, std::initializer_list<std::string_view> allowed) {
-  std::string value = absl::GetFlag(flag);
-  if (std::ranges::count(allowed, value) > 0) return value;
-  throw mg::Error(absl::StrCat("unknown --", absl::GetFlagReflectionHandle(flag).Name(), " \"", value,
-                               "\": use one of ", absl::StrJoin(allowed, ", ")));
-}
-
-std::int64_t count(const char* name, std::int64_t value, std::int64_t least, std::int64_t most = kLargestSize) {
-  if (value >= least && value <= most) return value;
-  throw mg::Error(absl::StrCat("--", name, " must be from ", least, " to ", most, ", but it is ", value));
-}
+using cli::count;
+using cli::one_of;
 
 double below(const absl::Flag<double>& flag, double limit = INFINITY) {
-  const double value = absl::GetFlag(flag);
-  if (value >= 0 && value < limit) return value;
-  throw mg::Error(absl::StrCat("--", absl::GetFlagReflectionHandle(flag).Name(), " must be at least 0 and below ",
-                               limit, ", but it is ", value));
-}
-
-// Rank 0 goes first, so that the flag library's own errors and help are printed once.
-void read_command_line(int argc, char** argv) {
-  absl::SetProgramUsageMessage("trains GPT-2 on text, on the ranks that mpirun starts");
-  absl::FlagsUsageConfig config;
-  config.contains_help_flags = [](absl::string_view file) { return file.ends_with("options.cc"); };
-  absl::SetFlagsUsageConfig(config);
-  if (mg::world_rank() != 0) mg::barrier();
-  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
-  if (mg::world_rank() == 0) mg::barrier();
-  if (rest.size() > 1)
-    throw mg::Error(absl::StrCat("unexpected argument \"", rest[1], "\": give a file as --data=FILE"));
+  return cli::below(absl::GetFlagReflectionHandle(flag).Name(), absl::GetFlag(flag), limit);
 }
 
 Config model_config(const std::string& init, std::int64_t& context) {
@@ -117,19 +86,6 @@ Config model_config(const std::string& init, std::int64_t& context) {
                                " positions"));
 }
 
-std::vector<mg::MeshAxis> mesh_axes() {
-  const std::string text = absl::GetFlag(FLAGS_mesh);
-  if (text.empty()) return {{"dp", mg::world_size()}};
-  std::vector<mg::MeshAxis> axes = mg::parse_mesh_axes(text);
-  for (const mg::MeshAxis& axis : axes) {
-    if (axis.name != "dp" && axis.name != "tp" && axis.name != "pp") {
-      throw mg::Error(absl::StrCat("unknown axis \"", axis.name, "\" in --mesh: use dp, tp and pp"));
-    }
-  }
-  if (!mg::Mesh(axes).has_axis("dp")) axes.insert(axes.begin(), {"dp", 1});
-  return axes;
-}
-
 void read_saving_flags(Options& o) {
   o.out = absl::GetFlag(FLAGS_out);
   o.save_every = count("save_every", absl::GetFlag(FLAGS_save_every), 0, INT32_MAX);
@@ -139,20 +95,10 @@ void read_saving_flags(Options& o) {
     throw mg::Error(absl::StrCat(o.resume ? "--resume" : "--save_every", " needs a folder: add --out=DIR"));
 }
 
-// A GPU only if every rank has one.
-mg::Device device() {
-  const std::string choice = one_of(FLAGS_device, {"auto", "cpu", "cuda"});
-  if (choice != "auto") return choice == "cuda" ? mg::Device::kCuda : mg::Device::kCpu;
-  const mg::DistTensor mine = mg::full({1}, mg::cuda_is_available(), mg::Mesh::local());
-  const mg::DistTensor all =
-      mg::from_local(mine, mg::Mesh({{"world", mg::world_size()}}), {mg::Shard(0)}, {mg::world_size()});
-  return mg::item<bool>(mg::amin(all)) ? mg::Device::kCuda : mg::Device::kCpu;
-}
-
 }  // namespace
 
 Options parse_options(int argc, char** argv) {
-  read_command_line(argc, argv);
+  cli::parse(argc, argv, "trains GPT-2 on text, on the ranks that mpirun starts");
   Options o{absl::GetFlag(FLAGS_data), absl::GetFlag(FLAGS_init), absl::GetFlag(FLAGS_metrics)};
   o.batches = {.batch = count("batch", absl::GetFlag(FLAGS_batch), 1),
                .sequential = one_of(FLAGS_order, {"random", "sequential"}) == "sequential",
@@ -166,7 +112,7 @@ Options parse_options(int argc, char** argv) {
   read_saving_flags(o);
 
   o.optimizer = one_of(FLAGS_optimizer, {"adamw", "sgd", "lamb"});
-  o.lr = below(FLAGS_lr);
+  o.lr = cli::below("lr", absl::GetFlag(FLAGS_lr).value_or(o.init.empty() ? 2e-3 : 1e-4));
   o.warmup = count("warmup", absl::GetFlag(FLAGS_warmup).value_or(o.steps / 20), 0, INT32_MAX);
   o.cosine = one_of(FLAGS_schedule, {"cosine", "constant"}) == "cosine";
   o.beta1 = below(FLAGS_beta1, 1);
@@ -175,7 +121,7 @@ Options parse_options(int argc, char** argv) {
   o.weight_decay = below(FLAGS_weight_decay);
   o.clip = below(FLAGS_clip);
 
-  o.mesh = mesh_axes();
+  o.mesh = cli::mesh_axes(FLAGS_mesh, {"dp", "tp", "pp"});
   const bool gpipe = one_of(FLAGS_pipeline, {"gpipe", "1f1b", "interleaved"}) == "gpipe";
   o.pipeline = {.schedule = gpipe ? mg::pipeline::ScheduleKind::kGPipe : mg::pipeline::ScheduleKind::k1F1B,
                 .chunks = static_cast<int>(count("chunks", absl::GetFlag(FLAGS_chunks), 1)),
@@ -184,7 +130,7 @@ Options parse_options(int argc, char** argv) {
   o.sequence_parallel = absl::GetFlag(FLAGS_sequence_parallel);
   o.recompute = absl::GetFlag(FLAGS_recompute);
   o.dtype = mg::parse_dtype(one_of(FLAGS_dtype, {"float32", "bfloat16", "float16"}));
-  o.device = device();
+  o.device = cli::device(FLAGS_device);
   return o;
 }
 

@@ -1,51 +1,50 @@
 #include "gpt/sample.h"
 
 #include <algorithm>
-#include <bit>
+
+#include "text/encoding.h"
 
 namespace gpt {
 namespace {
 
-constexpr double kTemperature = 0.7;
-
-// The length of the printable character that `text` starts with, or 0.
-std::size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return (lead >= 0x20 && lead != 0x7f) || lead == '\n' || lead == '\t' ? 1 : 0;
-  const auto length = static_cast<std::size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  char32_t code = lead & (0x7fU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    if ((next & 0xc0) != 0x80) return 0;
-    code = code << 6 | (next & 0x3f);
-  }
-  constexpr char32_t kLeast[] = {0, 0, 0xa0, 0x800, 0x10000};
-  return code >= kLeast[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
-}
-
 std::string printable(std::string_view bytes) {
-  std::string text;
-  while (!bytes.empty()) {
-    const std::size_t length = printable_length(bytes);
-    if (bytes[0] != '\r') text += length > 0 ? bytes.substr(0, length) : "?";
-    bytes.remove_prefix(std::max<std::size_t>(1, length));
+  text::Utf8Stream stream;
+  std::string valid = stream.add(bytes);
+  valid += stream.finish();
+  std::string shown;
+  for (std::string_view rest = valid; !rest.empty();) {
+    const char32_t c = text::take_character(rest);
+    const bool is_control = (c < 0x20 && c != '\n' && c != '\t') || (c >= 0x7f && c < 0xa0);
+    if (c != '\r') text::append_character(shown, is_control || c == 0xfffd ? U'?' : c);
   }
-  return text;
+  return shown;
 }
 
 }  // namespace
 
-std::string sample_text(const Model& model, std::int64_t context, std::int64_t tokens) {
+std::int64_t choose_token(const mg::DistTensor& logits, std::int64_t ids, const Sampling& sampling) {
+  mg::DistTensor scores = mg::cast(mg::slice(logits, 1, 0, ids), mg::DType::kFloat32);
+  if (sampling.temperature == 0) return mg::item<std::int64_t>(mg::argmax(scores));
+  if (sampling.top_k > 0 && sampling.top_k < scores.size(1))
+    scores = mg::masked_fill(scores, scores < mg::amin(mg::topk(scores, sampling.top_k).values), -INFINITY);
+  // The largest logit after Gumbel noise is a draw from the softmax. Scaling the noise lets any temperature be small.
+  const mg::DistTensor noise = -mg::log(-mg::log(mg::rand(scores.shape(), scores.mesh())));
+  return mg::item<std::int64_t>(mg::argmax(scores + noise * std::clamp(sampling.temperature, 1e-30, 1e30)));
+}
+
+std::int64_t opening_token(const text::BytePairTokenizer& tokenizer, std::int64_t vocab) {
+  return std::min(tokenizer.end_of_text().value_or(tokenizer.encode("\n").front()), vocab - 1);
+}
+
+std::string sample_text(const Model& model, const text::BytePairTokenizer& tokenizer, std::int64_t context,
+                        std::int64_t tokens) {
   const mg::NoGrad no_grad;
-  std::vector<std::int64_t> window{std::min<std::int64_t>('\n', model.tokens.weight.tensor().size(0) - 1)};
+  std::vector<std::int64_t> window{opening_token(tokenizer, model.tokens.weight.tensor().size(0))};
   std::string bytes;
-  while (std::ssize(bytes) < tokens) {
+  for (std::int64_t i = 0; i < tokens; ++i) {
     const mg::DistTensor ids = mg::from_vector(window, {1, std::ssize(window)}, model.tokens.mesh());
-    const mg::DistTensor logits = mg::cast(mg::slice(mg::select(model(ids), 1, -1), 1, 0, 256), mg::DType::kFloat32);
-    // The largest logit after Gumbel noise is a draw from the softmax.
-    const mg::DistTensor noise = -mg::log(-mg::log(mg::rand(logits.shape(), logits.mesh())));
-    window.push_back(mg::item<std::int64_t>(mg::argmax(logits / kTemperature + noise)));
-    bytes += static_cast<char>(window.back());
+    window.push_back(choose_token(mg::select(model(ids), 1, -1), tokenizer.size(), {.temperature = 0.7}));
+    bytes += tokenizer.bytes_of(window.back());
     if (std::ssize(window) > context) window.erase(window.begin());
   }
   return printable(bytes);

@@ -37,7 +37,7 @@ TEST(Input, BadFlagsAreNamedOnce) {
   expect_refusal(1, "--steps=0", "--steps must be");
   expect_refusal(1, "--lr=nan", "--lr must be");
   expect_refusal(1, "--heads=3", "3 heads do not divide");
-  expect_refusal(1, "text.txt", "--data=FILE");
+  expect_refusal(1, "text.txt", "unexpected argument \"text.txt\"");
   expect_refusal(1, reference_flags("sgd") + "--context=33", "only 32 positions");
   expect_refusal(1, reference_flags("sgd") + "--layers=2", "--layers is 2");
 }

@@ -1,0 +1,30 @@
+// What the programs' command lines share. Each call is collective, and a bad flag is reported once and ends the job.
+#pragma once
+
+#include <absl/flags/flag.h>
+
+#include <cmath>
+#include <source_location>
+
+#include "meshgrad/dist_tensor/mesh.h"
+#include "meshgrad/runtime/device.h"
+
+namespace cli {
+
+// --help lists the flags of the calling file.
+void parse(int argc, char** argv, const char* purpose, std::source_location caller = std::source_location::current());
+
+std::string required(const absl::Flag<std::string>& flag);
+std::string one_of(const absl::Flag<std::string>& flag, std::initializer_list<std::string_view> allowed);
+std::int64_t count(const char* name, std::int64_t value, std::int64_t least, std::int64_t most = 1 << 24);
+// At least 0 and below `limit`.
+double below(std::string_view name, double value, double limit = INFINITY);
+
+// The axes that the flag names, out of those `allowed`. The first of these is always there, and takes all the ranks if
+// the flag is empty.
+std::vector<meshgrad::MeshAxis> mesh_axes(const absl::Flag<std::string>& flag,
+                                          std::initializer_list<std::string_view> allowed);
+// From auto, cpu or cuda. The first is a GPU only if every rank has one.
+meshgrad::Device device(const absl::Flag<std::string>& flag);
+
+}  // namespace cli

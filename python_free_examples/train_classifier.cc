@@ -16,7 +16,7 @@ ABSL_FLAG(std::string, data, "", "A folder of MNIST's four IDX files, such as /u
 ABSL_FLAG(std::int64_t, epochs, 8, "Passes over the training images");
 ABSL_FLAG(std::int64_t, batch, 256, "Images in a step, over all ranks");
 ABSL_FLAG(std::int64_t, width, 256, "Of the two hidden layers");
-ABSL_FLAG(double, lr, 2e-2, "Peak learning rate");
+ABSL_FLAG(double, lr, 8e-3, "Peak learning rate");
 ABSL_FLAG(std::uint64_t, seed, 0, "Of the first weights and the order of the images");
 ABSL_FLAG(std::string, mesh, "", "The axis dp, as in dp:2 [all ranks]");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda");

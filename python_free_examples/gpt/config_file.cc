@@ -13,8 +13,10 @@ constexpr std::int64_t kLargestSize = 1 << 24;
 
 std::int64_t size_in(const Json& config, const std::string& key) {
   const auto found = config.find(key);
-  if (found == config.end() || !found->is_number_integer() || *found < 1 || *found > kLargestSize) {
-    throw mg::Error(key + " must be a whole number from 1 to " + std::to_string(kLargestSize));
+  if (found == config.end()) throw mg::Error("it has no " + key);
+  if (!found->is_number_integer() || *found < 1 || *found > kLargestSize) {
+    throw mg::Error(key + " must be an integer from 1 to " + std::to_string(kLargestSize) + ", but it is " +
+                    found->dump());
   }
   return found->get<std::int64_t>();
 }

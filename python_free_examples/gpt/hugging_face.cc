@@ -63,7 +63,7 @@ std::vector<Source> sources_of(const Model& model) {
 mg::DistTensor as_stored(const Source& source) {
   mg::Shape inverse = source.order;
   for (int dim = 0; dim < inverse.ndim(); ++dim) inverse[static_cast<int>(source.order[dim])] = dim;
-  const mg::DistTensor split = mg::permute(source.parameter, inverse);
+  mg::DistTensor split = mg::permute(source.parameter, inverse);
   if (split.shape() == source.stored) return split;
   return mg::reshape(mg::reshard(split, mg::Placements(split.mesh().num_axes(), mg::Shard(0))), source.stored);
 }

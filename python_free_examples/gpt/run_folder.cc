@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cerrno>
 #include <csignal>
 #include <filesystem>
 #include <iostream>
@@ -56,7 +57,8 @@ RunFolder::RunFolder(const Options& options) : options_(options) {
     throw mg::Error(model_folder(options) + " already exists, and this run would overwrite it: choose another --out");
   // Found now, not after hours of training.
   std::filesystem::create_directories(options.out, error);
-  if (on_any_rank(error || access(options.out.c_str(), W_OK) != 0))
+  if (!error && access(options.out.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
+  if (on_any_rank(static_cast<bool>(error)))
     throw mg::Error("cannot write to --out, " + options.out + (error ? ": " + error.message() : ""));
   if (!options.init.empty()) tokenizer_ = map_tokenizer_files(options.init);
 }

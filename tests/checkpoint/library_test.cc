@@ -300,7 +300,7 @@ TEST_F(Files, TheCostliestBadHeadersTakeLittleTimeAndMemory) {
   crowded += entry(99'999, 1) + '}';
   const std::vector<std::pair<std::string, std::string>> files{
       {write("overlap", safetensors(crowded, std::string(std::size_t{2} * kTensors, 'x'))), "it overlaps 0"},
-      {write("cut", safetensors(crowded.substr(0, crowded.size() - 9), "")), "not a JSON object"},
+      {write("cut", safetensors(crowded.substr(0, crowded.size() - 9), "")), "not valid JSON"},
       {write("deep", safetensors(std::string(1 << 20, '['), "")), "nests more than 4"},
       {write("long", safetensors(std::string((16 << 20) + 1, ' '), "")), "the limit is 16777216"},
       {write("endless", std::string(64, '\xff')), "the limit is 16777216"}};
@@ -327,6 +327,8 @@ TEST_F(Files, AnIndexJoinsFilesOfAnyFloatDtype) {
   EXPECT_EQ(all.names().size(), 3U);
   for (const std::string& name : all.names()) EXPECT_TRUE(close(from_dense(all.read(name), line()), x, 0)) << name;
   EXPECT_ERROR(open(R"({"half":"two"})"), "no tensor called half");
+  EXPECT_ERROR(open(R"({"half":"one",})"), "not valid JSON at byte 29");
+  EXPECT_ERROR(open("1e999"), "too large");
   EXPECT_ERROR(open(R"({"half":"../one"})"), "beside the index");
   EXPECT_ERROR(open(R"({"half":"index.json"})"), "another index");
 }

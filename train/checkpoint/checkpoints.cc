@@ -1,6 +1,7 @@
 #include "meshgrad/train/checkpoint/checkpoints.h"
 
 #include <cstdio>
+#include <ranges>
 
 #include "meshgrad/runtime/internal/fail.h"
 #include "meshgrad/runtime/runtime.h"
@@ -58,11 +59,11 @@ bool Checkpoints::load(TrainingState& state) {
   const std::vector<internal::CheckpointId> ids = folder.list();
   if (ids.empty()) return false;
   std::string newest_damage;
-  for (auto id = ids.rbegin(); id != ids.rend(); ++id) {
-    const std::optional<std::string> damage = internal::load_checkpoint(folder.path_of(*id), state);
+  for (const internal::CheckpointId id : std::views::reverse(ids)) {
+    const std::optional<std::string> damage = internal::load_checkpoint(folder.path_of(id), state);
     if (!damage) return true;
-    folder.mark_damaged(*id);
-    const std::string report = internal::text(folder.path_of(*id), " is damaged, and is left in place: ", *damage);
+    folder.mark_damaged(id);
+    const std::string report = internal::text(folder.path_of(id), " is damaged, and is left in place: ", *damage);
     if (world_rank() == 0) std::fprintf(stderr, "warning: the checkpoint %s\n", report.c_str());
     if (newest_damage.empty()) newest_damage = report;
   }

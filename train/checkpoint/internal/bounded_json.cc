@@ -38,7 +38,15 @@ std::int64_t count_of(const Json& number, const char* field) {
 
 Json parse_object(std::string_view text, const JsonLimits& limits, const char* what) {
   check_limits(text, limits, what);
-  Json json = Json::parse(text, nullptr, false);
+  Json json;
+  try {
+    json = Json::parse(text);
+  } catch (const Json::parse_error& error) {
+    // Not its message, which quotes a token of any length.
+    fail(what, " is not valid JSON at byte ", error.byte);
+  } catch (const Json::out_of_range&) {
+    fail(what, " holds a number that is too large");
+  }
   if (!json.is_object()) fail(what, " is not a JSON object");
   return json;
 }

@@ -21,14 +21,15 @@ struct Outcome {
 
 class Jobs : public InFolder {
  protected:
-  // Each rank notes its process id, so that a test can signal it.
+  // Each rank notes its process id and its launcher's, so that a test can signal them.
   FILE* start(int ranks, const std::string& out, const std::string& flags) const {
-    const std::string command = text(
-        "cd '", folder_, "' && timeout -k 5 240 ", ranks > 1 ? text("mpirun -np ", ranks) : "",
-        " sh -c 'echo $$ >pid${OMPI_COMM_WORLD_RANK:-0}; exec \"$@\"' sh train_gpt --device=cpu --layers=2 --heads=4",
-        " --width=32 --context=16 --batch=6 --dropout=0.1 --sample=0 --warmup=2 --data='",
-        std::getenv("MESHGRAD_TEST_DATA"), "/tiny_gpt2/text.txt' --out='", at(out), "' --metrics=", out, ".jsonl ",
-        flags, " 2>&1");
+    const std::string command =
+        text("cd '", folder_, "' && timeout -k 5 240 ", ranks > 1 ? text("mpirun -np ", ranks) : "",
+             " sh -c 'echo $$ >rank${OMPI_COMM_WORLD_RANK:-0}; echo $PPID >launcher; exec \"$@\"' sh",
+             " train_gpt --device=cpu --layers=2 --heads=4 --width=32 --context=16 --batch=6 --dropout=0.1 --sample=0 "
+             "--warmup=2 --data='",
+             std::getenv("MESHGRAD_TEST_DATA"), "/tiny_gpt2/text.txt' --out='", at(out), "' --metrics=", out, ".jsonl ",
+             flags, " 2>&1");
     return popen(command.c_str(), "r");
   }
 
@@ -61,12 +62,13 @@ class Jobs : public InFolder {
     return steps.empty() ? 0 : steps.back();
   }
 
-  // Signals a rank of a running job, `delay` microseconds after it has published a step later than `step`.
-  std::int64_t signal_after(const std::string& out, std::int64_t step, int delay, int rank, int signal) const {
+  // Signals a process of a running job, `delay` microseconds after it has published a step later than `step`.
+  std::int64_t signal_after(const std::string& out, std::int64_t step, int delay, const std::string& process,
+                            int signal) const {
     for (int waits = 0; newest(out) <= step && waits < 40'000; ++waits) usleep(5000);
     usleep(delay);
     const std::int64_t published = newest(out);
-    if (published > step) kill(std::stoi(contents(at(text("pid", rank)))), signal);
+    if (published > step) kill(std::stoi(contents(at(process))), signal);
     return published;
   }
 
@@ -118,7 +120,7 @@ TEST_F(Jobs, KilledRanksLoseNoFinishedCheckpoint) {
   for (int trial = 0; trial < (asked != nullptr ? std::stoi(asked) : 3); ++trial) {
     FILE* job = start(2, "killed", flags + " --save_every=1 --keep=1 --steps=1000000");
     const std::int64_t published =
-        signal_after("killed", step, static_cast<int>(random() % 50'000), trial % 2, SIGKILL);
+        signal_after("killed", step, static_cast<int>(random() % 50'000), text("rank", trial % 2), SIGKILL);
     const Outcome outcome = finish(job);
     ASSERT_GT(published, step) << outcome.output;
     EXPECT_EQ(outcome.says(text("Resuming from step ", step, '\n')), step > 0) << outcome.output;
@@ -134,11 +136,11 @@ TEST_F(Jobs, KilledRanksLoseNoFinishedCheckpoint) {
   expect_same_bits("killed", "whole");
 }
 
-TEST_F(Jobs, ASignalToOneRankSavesAndStopsAll) {
+TEST_F(Jobs, ASignalToOneRankOrToMpirunSavesAndStopsAll) {
   std::int64_t step = 0;
-  for (const int signal : {SIGTERM, SIGUSR1}) {
+  for (const auto& [process, signal] : {std::pair{"rank1", SIGTERM}, {"launcher", SIGUSR1}}) {
     FILE* job = start(2, "run", "--resume --save_every=5 --steps=1000000");
-    signal_after("run", step, 0, 1, signal);
+    signal_after("run", step, 0, process, signal);
     const Outcome outcome = finish(job);
     EXPECT_EQ(outcome.status, 0) << outcome.output;
     step = newest("run");
@@ -177,6 +179,14 @@ TEST_F(Jobs, TheExportedModelGivesTheSameLossThroughAnIndex) {
   write("trained/model/model.safetensors.index.json", text(R"({"weight_map":{)", map, "}}"));
   run(1, "loaded", "--steps=1 --lr=0 --init=trained/model");
   EXPECT_NEAR(column("loaded", "val_loss").at(0), column("trained", "val_loss").at(0), 1e-5);
+}
+
+TEST_F(Jobs, AConfigThatWouldDropLayersIsRefused) {
+  run(1, "base", "--steps=1");
+  std::string config = contents(at("base/model/config.json"));
+  write("base/model/config.json", config.replace(config.find("\"n_layer\": 2"), 12, "\"n_layer\": 1"));
+  const Outcome outcome = finish(start(1, "tuned", "--init=base/model --layers=1"));
+  EXPECT_TRUE(outcome.status != 0 && outcome.says("more than the 1 layers")) << outcome.output;
 }
 
 TEST_F(Jobs, TheExportedModelKeepsTheTokenizersFiles) {

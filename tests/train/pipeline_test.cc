@@ -45,6 +45,22 @@ TEST(Schedule, IsPrintableAndChecked) {
   EXPECT_ERROR(simulate(schedule), "deadlock");
 }
 
+TEST(Stages, ShareOutCostsWhenTheyAreGiven) {
+  const DryRun two_ranks(2);
+  const auto stages_of = [](int chunks, const std::vector<double>& costs, int layers = 8) {
+    const Pipeline pipeline(Mesh({{"pp", 2}}), layers, {.chunks = chunks, .microbatches = 2, .layer_costs = costs});
+    std::string stages;
+    for (int layer = 0; layer < layers; ++layer) stages += std::to_string(pipeline.mesh_of(layer).ranks()[0]);
+    return stages;
+  };
+  EXPECT_EQ(stages_of(1, {}), "00001111");
+  EXPECT_EQ(stages_of(1, {1, 1, 1, 1, 1, 1, 1, 5}), "00000011");
+  EXPECT_EQ(stages_of(2, {1, 1, 1, 1, 1, 1, 1, 5}), "00010001");
+  EXPECT_EQ(stages_of(2, {0, 0, 0, 100}, 4), "0101");
+  EXPECT_ERROR(stages_of(1, {1, 2}), "one for each layer");
+  EXPECT_ERROR(stages_of(1, {1, NAN}, 2), "finite");
+}
+
 constexpr int kLayers = 5;
 
 // Layers that pass two floats and an integer mask, and cut and rejoin a list. The last one uses the second float only

@@ -6,6 +6,7 @@
 #include "meshgrad/dist_tensor/internal/mesh_data.h"
 #include "meshgrad/eager/ops/arithmetic.h"
 #include "meshgrad/runtime/internal/log.h"
+#include "meshgrad/train/pipeline/internal/layer_split.h"
 #include "meshgrad/train/pipeline/internal/stage_runner.h"
 
 namespace meshgrad::pipeline {
@@ -49,6 +50,7 @@ Pipeline::Pipeline(const Mesh& mesh, int layers, const PipelineOptions& options)
          layers / stages, " for each stage");
   }
   set_schedule(make_schedule(options.schedule, stages, options.chunks, options.microbatches));
+  first_layers_ = internal::split_layers(layers, options.layer_costs, stages, options.chunks);
 }
 
 void Pipeline::set_schedule(Schedule schedule) {
@@ -63,16 +65,9 @@ void Pipeline::set_schedule(Schedule schedule) {
   schedule_ = std::move(schedule);
 }
 
-// Spare layers go to the early chunks, because the last one also has the loss.
-int Pipeline::first_layer_of(int chunk) const {
-  const int chunks = static_cast<int>(stage_meshes_.size()) * schedule_.chunks;
-  return chunk * (layers_ / chunks) + std::min(chunk, layers_ % chunks);
-}
-
 const Mesh& Pipeline::mesh_of(int layer) const {
   if (layer < 0 || layer >= layers_) fail("mesh_of: a pipeline of ", layers_, " layers has no layer ", layer);
-  int chunk = 0;
-  while (first_layer_of(chunk + 1) <= layer) ++chunk;
+  const auto chunk = std::ranges::upper_bound(first_layers_, layer) - first_layers_.begin() - 1;
   return stage_meshes_[chunk % stage_meshes_.size()];
 }
 
@@ -80,7 +75,7 @@ std::vector<Layer> Pipeline::join_into_chunks(const std::vector<Layer>& layers) 
   if (std::ssize(layers) != layers_) fail("the pipeline was made for ", layers_, " layers, but got ", layers.size());
   std::vector<Layer> chunks(stage_meshes_.size() * schedule_.chunks);
   for (int chunk = 0; chunk < std::ssize(chunks); ++chunk) {
-    chunks[chunk] = [&layers, first = first_layer_of(chunk), end = first_layer_of(chunk + 1)](Tensors values) {
+    chunks[chunk] = [&layers, first = first_layers_[chunk], end = first_layers_[chunk + 1]](Tensors values) {
       for (int layer = first; layer < end; ++layer) values = layers[layer](values);
       return values;
     };

@@ -35,6 +35,8 @@ struct PipelineOptions {
   ScheduleKind schedule = ScheduleKind::k1F1B;
   int chunks = 1;  // on each stage
   int microbatches = 1;
+  // Optional: each layer's work, in any unit. Stages then get similar sums, not similar counts of layers.
+  std::vector<double> layer_costs = {};
 };
 
 // Shares a list of layers out among the stages of a mesh, and runs them. Every rank of the job makes every call.
@@ -59,11 +61,11 @@ class Pipeline {
   std::vector<Tensors> evaluate(const std::vector<Layer>& layers, const std::vector<MicroBatch>& microbatches) const;
 
  private:
-  int first_layer_of(int chunk) const;
   std::vector<Layer> join_into_chunks(const std::vector<Layer>& layers) const;
 
   int layers_;
   std::vector<Mesh> stage_meshes_;
+  std::vector<int> first_layers_;  // of each chunk, and then `layers_`
   Schedule schedule_;
 };
 

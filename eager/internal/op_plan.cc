@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "meshgrad/autograd/internal/modes.h"
 #include "meshgrad/eager/apply.h"
@@ -12,11 +13,23 @@
 
 namespace meshgrad::internal {
 
+// When it is full, each new plan replaces the oldest, so ever-changing shapes keep memory level.
 struct PlanCache {
-  static constexpr std::size_t kMostPlans = 1024;
+  static constexpr std::size_t kMostPlans = 512;
+
+  Ref<OpPlan>& place_for(std::size_t hash) {
+    if (by_hash.contains(hash)) return by_hash[hash];
+    if (oldest_first.size() == kMostPlans) {
+      by_hash.erase(oldest_first.front());
+      oldest_first.pop_front();
+    }
+    oldest_first.push_back(hash);
+    return by_hash[hash];
+  }
 
   Ref<OpPlan> last;
   absl::flat_hash_map<std::size_t, Ref<OpPlan>> by_hash;
+  std::deque<std::size_t> oldest_first;
 };
 
 namespace {
@@ -148,8 +161,7 @@ Ref<OpPlan> make_plan(const OpCall& call, Inputs inputs) {
   } catch (const Error& error) {
     fail(call.type.name, ": ", error.what(), " (inputs: ", describe(inputs), ')');
   }
-  if (cache.by_hash.size() >= PlanCache::kMostPlans) cache.by_hash.clear();
-  return cache.by_hash[hash] = cache.last;
+  return cache.place_for(hash) = cache.last;
 }
 
 }  // namespace

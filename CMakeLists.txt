@@ -41,7 +41,7 @@ target_link_options(meshgrad PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-und
 
 # In order: each layer may include only itself and those above it in this list.
 meshgrad_layer(runtime USES MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads absl::log absl::log_globals
-               absl::log_initialize ${CMAKE_DL_LIBS})
+               absl::log_initialize absl::str_format nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 meshgrad_layer(kernels USES DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
 meshgrad_layer(dist_tensor)
 meshgrad_layer(reshard)
@@ -55,8 +55,8 @@ include(cmake/program_dependencies.cmake)
 if(MESHGRAD_BUILD_PROGRAMS OR MESHGRAD_BUILD_TESTS)
   add_subdirectory(python_free_examples)
 endif()
-if(MESHGRAD_BUILD_PROGRAMS AND MESHGRAD_HAS_CUDA)
-  add_subdirectory(bench/cuda)
+if(MESHGRAD_BUILD_PROGRAMS)
+  add_subdirectory(bench)
 endif()
 if(MESHGRAD_BUILD_TESTS)
   enable_testing()

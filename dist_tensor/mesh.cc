@@ -164,8 +164,10 @@ std::vector<MeshAxis> parse_mesh_axes(std::string_view text) {
 
 std::ostream& operator<<(std::ostream& out, const Mesh& mesh) {
   out << (mesh.num_axes() == 0 ? "local" : describe(mesh.axes()));
-  if (mesh.ranks() != all_ranks()) out << " on ranks " << absl::StrJoin(mesh.ranks(), ",");
-  return out;
+  const std::vector<int>& ranks = mesh.ranks();
+  if (ranks == all_ranks()) return out;
+  if (ranks.size() <= 8) return out << " on ranks " << absl::StrJoin(ranks, ",");
+  return out << " on ranks " << absl::StrJoin(ranks.begin(), ranks.begin() + 3, ",") << ",...," << ranks.back();
 }
 
 }  // namespace meshgrad

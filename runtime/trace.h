@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -10,18 +11,23 @@ namespace meshgrad {
 // and a second row shows when the GPU ran them. A rank keeps its first million events; the summary counts them all.
 class Trace {
  public:
-  // Collective over the job: if the file cannot be written, every rank throws. With no path there is only the summary.
+  // Collective over the job: if the file cannot be written, every rank throws. Hosts that do not share the folder each
+  // get a file with their own ranks. With no path there is only the summary.
   explicit Trace(const std::string& path = "");
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
-  // Without `finish`, each rank adds its events to the file by itself, which needs all to see the same file.
+  // Writes this rank's events, unless `finish` has. It waits for no other rank, and can only print an error.
   ~Trace();
 
-  // Tables of this rank's time by op, and of its bytes by cause, and its costliest implicit reshards.
+  // Collective: stops recording, and returns when all ranks' events are in the file. If one fails, every rank throws.
+  void finish();
+
+  // Tables of this rank's time by op, its bytes by cause, and its costliest implicit reshards.
   std::string summary() const;
 
-  // Collective: stops recording, and has rank 0 write all ranks' events. If it cannot, every rank throws.
-  void finish();
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 // Names a stretch of the program in the trace, if one is being recorded.

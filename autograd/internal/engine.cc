@@ -8,6 +8,7 @@
 #include "meshgrad/autograd/internal/modes.h"
 #include "meshgrad/autograd/internal/running_node.h"
 #include "meshgrad/runtime/internal/log.h"
+#include "meshgrad/runtime/internal/trace_span.h"
 
 namespace meshgrad::internal {
 namespace {
@@ -210,6 +211,7 @@ TensorList run_backward(const BackwardPass& pass) {
                                      .in_backward = true,
                                      .defer_reduction = modes.defer_reduction,
                                      .stage = modes.stage});
+  const TraceSpan span(SpanKind::kPhase, "backward");
   return Engine(pass).run();
 }
 

@@ -4,6 +4,7 @@
 #include "meshgrad/reshard/internal/executor.h"
 #include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/log.h"
+#include "meshgrad/runtime/internal/trace_span.h"
 
 namespace meshgrad::internal {
 namespace {
@@ -38,6 +39,18 @@ TensorList moved_inputs(std::string_view op, const OpPlan& plan, Inputs given) {
   return moved;
 }
 
+void run_kernel(const OpCall& call, OpPlan& plan, Inputs used, std::span<DistTensor> outputs) {
+  const TraceSpan span([&] {
+    if (plan.description.empty()) plan.description = describe(used) + " -> " + describe(pointers_to(outputs));
+    return SpanLabel{SpanKind::kOp, std::string(call.type.name), used[0]->device(), "", plan.description};
+  });
+  if (is_dry()) return;
+  const Launch launch(used, outputs);
+  call.type.run(call.op, launch);
+  if (checking_finite()) [[unlikely]]
+    check_finite(call.type.name, launch);
+}
+
 void run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, Inputs used, std::span<DistTensor> outputs) {
   const OpType& type = call.type;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -45,12 +58,7 @@ void run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, Inputs used,
     outputs[i] =
         make_tensor(spec, type.run != nullptr ? allocate_shard(*spec) : used[0]->local().view(spec->local_box().size));
   }
-  if (type.run != nullptr && plan->is_member && !specs_only && !is_dry()) {
-    const Launch launch(used, outputs);
-    type.run(call.op, launch);
-    if (checking_finite()) [[unlikely]]
-      check_finite(type.name, launch);
-  }
+  if (type.run != nullptr && plan->is_member && !specs_only) run_kernel(call, *plan, used, outputs);
   MESHGRAD_VLOG(3, modes.in_backward ? "  " : "forward ", type.name, '(', describe(used), ") -> ",
                 describe(pointers_to(outputs)));
   for (std::size_t i = 0; i < outputs.size(); ++i) {

@@ -26,6 +26,7 @@ struct OpPlan final : RefCounted {
   bool moves_inputs = false;
   // The first input whose reshard StrictLayouts forbids, or -1.
   int implicit_reshard = -1;
+  std::string description;  // for traces, from the first that needs it
 };
 
 // The call's plan, from its op's bounded cache. An error in the inputs is thrown from here, on every rank.

@@ -13,6 +13,7 @@
 #include "meshgrad/kernels/cpu/random_runs.h"
 #include "meshgrad/kernels/cpu/staging.h"
 #include "meshgrad/kernels/cpu/transpose.h"
+#include "meshgrad/kernels/cpu/workspace.h"
 
 namespace meshgrad::kernels::cpu {
 namespace {
@@ -367,9 +368,9 @@ void run_tasks(const Attention& a, const Args&... args) {
   const int threads = threads_for(tasks, cost);
   Arena<T> measure;
   const Worker<T> measured(a, measure, args...);
-  const DenseTensor scratch = DenseTensor::empty({threads, measure.used()}, dtype_of<T>());
+  T* const scratch = workspace_of<T>(threads * measure.used());
   parallel_for(threads, cost * tasks, [&](std::int64_t first, std::int64_t last) {
-    Arena<T> arena(scratch.data<T>() + first * measure.used());
+    Arena<T> arena(scratch + first * measure.used());
     Worker<T> worker(a, arena, args...);
     const std::int64_t end = tasks * last / threads;
     const auto keys = [&](std::int64_t task) {

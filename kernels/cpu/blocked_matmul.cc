@@ -8,6 +8,7 @@
 #include "meshgrad/kernels/cpu/prefetcher.h"
 #include "meshgrad/kernels/cpu/tile_product.h"
 #include "meshgrad/kernels/cpu/transpose.h"
+#include "meshgrad/kernels/cpu/workspace.h"
 
 #ifndef MESHGRAD_KERNELS_CPU_BLOCKED_MATMUL_CC
 #define MESHGRAD_KERNELS_CPU_BLOCKED_MATMUL_CC
@@ -168,10 +169,11 @@ void blocked_matmul(const Product& p, const T* a, const T* b, const T* bias, T* 
   const std::int64_t cost = block_rows * p.k * std::min(p.n, kPanelColumns) / 8;
   const int threads = threads_for(tasks, cost);
   const std::int64_t block_size = block_rows * kBlockStride;
-  const DenseTensor scratch = DenseTensor::empty({threads, block_size + kDepth * kPanelColumns}, dtype_of<T>());
+  const std::int64_t share_size = block_size + kDepth * kPanelColumns;
+  T* const scratch = workspace_of<T>(threads * share_size);
   const auto run = MESHGRAD_BEST_FOR(T, multiply_share);
   parallel_for(threads, cost * tasks, [&](std::int64_t first, std::int64_t last) {
-    T* memory = scratch.data<T>() + first * scratch.shape()[1];
+    T* memory = scratch + first * share_size;
     const std::int64_t end = tasks * last / threads;
     for (std::int64_t task = tasks * first / threads; task < end; task += panels - task % panels) {
       const std::int64_t i = task / panels / blocks;

@@ -7,6 +7,7 @@
 #include <array>
 #include <memory>
 
+#include "meshgrad/kernels/cpu/workspace.h"
 #include "meshgrad/runtime/internal/fail.h"
 
 namespace meshgrad::kernels::cpu {
@@ -58,8 +59,7 @@ class Plan {
   }
 
   void run(dnnl_stream_t stream, In a, In b, In bias, Out out) const {
-    const DenseTensor scratch = DenseTensor::empty({scratch_bytes_}, DType::kUInt8);
-    void* const data[] = {a.raw_data(), b.raw_data(), out.raw_data(), scratch.raw_data(), bias.raw_data()};
+    void* const data[] = {a.raw_data(), b.raw_data(), out.raw_data(), workspace(scratch_bytes_), bias.raw_data()};
     for (std::size_t i = 0; i < arguments_.size(); ++i)
       check(dnnl_memory_set_data_handle(arguments_[i].memory, data[i]));
     check(dnnl_primitive_execute(primitive_.get(), stream, static_cast<int>(arguments_.size()), arguments_.data()));

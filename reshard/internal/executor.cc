@@ -98,11 +98,22 @@ DenseTensor run(const ReshardStep& step, DenseTensor in) {
   return out;
 }
 
+SpanLabel label_of(const ReshardPlan& plan, Cause cause) {
+  constexpr std::string_view kImplicit[] = {"input of", "output of", "gradient of", "term of"};
+  return {.kind = SpanKind::kReshard,
+          .name = text("reshard ", cause.role, ' ', cause.op),
+          .device = plan.to->device(),
+          .cause = text(cause.role, ' ', cause.op),
+          .detail = text(*plan.from, " -> ", plan.to->dist_attr(), " by ", plan),
+          .implicit = std::ranges::count(kImplicit, cause.role) > 0};
+}
+
 }  // namespace
 
 DenseTensor execute(const ReshardPlan& plan, DenseTensor shard, Cause cause) {
   if (specs_only) return allocate_shard(*plan.to);
   const CauseScope scope(cause.role, cause.op, &plan.to->shape());
+  const TraceSpan span([&] { return label_of(plan, cause); });
   const std::int64_t bytes_before = comm_stats().bytes;
   for (const ReshardStep& step : plan.steps) shard = run(step, std::move(shard));
   MESHGRAD_VLOG(2, "reshard ", cause.role, ' ', cause.op, ": ", *plan.from, " -> ", plan.to->dist_attr(), " by ", plan,
@@ -111,7 +122,7 @@ DenseTensor execute(const ReshardPlan& plan, DenseTensor shard, Cause cause) {
 }
 
 DenseTensor reshard_shard(const Spec& from, const Spec& to, DenseTensor shard, Cause cause) {
-  constexpr std::size_t kMostPlans = 4096;
+  constexpr std::size_t kMostPlans = 1024;
   // A plan holds its specs, so their addresses cannot be reused while it is here.
   static auto* const plans = new absl::flat_hash_map<std::pair<const Spec*, const Spec*>, ReshardPlan>;
   auto found = plans->find({&from, &to});

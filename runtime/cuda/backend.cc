@@ -1,6 +1,7 @@
 #include "meshgrad/runtime/cuda/allocator.h"
 #include "meshgrad/runtime/cuda/context.h"
 #include "meshgrad/runtime/cuda/staging.h"
+#include "meshgrad/runtime/cuda/timeline.h"
 #include "meshgrad/runtime/cuda/transports.h"
 #include "meshgrad/runtime/cuda/wait.h"
 #include "meshgrad/runtime/internal/device_backend.h"
@@ -40,6 +41,7 @@ class CudaBackend final : public internal::DeviceBackend {
   std::unique_ptr<internal::Transport> make_transport(internal::Communicator& group) override {
     return choose_transport(group);
   }
+  std::unique_ptr<internal::DeviceTimeline> make_timeline() override { return cuda::make_timeline(); }
 
  private:
   DeviceAllocator allocator_;

@@ -40,13 +40,21 @@ std::string recent_calls() {
   return lines;
 }
 
+SpanLabel label_of(const CallRecord& call, SpanKind kind) {
+  CallRecord plain = call;
+  plain.number = 0;
+  plain.cause = {};
+  const std::string cause = call.cause.op.empty() ? "" : text(call.cause.role, ' ', call.cause.op);
+  return {kind, call.name, call.device, cause, text(plain)};
+}
+
 std::ostream& operator<<(std::ostream& out, const CallRecord& call) {
   out << call.name;
   if (call.elements >= 0) out << " of " << call.elements << ' ' << call.dtype;
   if (call.device != Device::kCpu) out << " on " << call.device;
   if (!call.cause.op.empty()) out << " (" << call.cause.role << ' ' << call.cause.op << ')';
   if (call.peer >= 0) return out << ", first with rank " << call.peer;
-  out << (call.creates_group ? " of " : text(", call ", call.number, " of "));
+  out << (call.creates_group ? " of " : call.number == 0 ? " among " : text(", call ", call.number, " of "));
   if (call.ranks == nullptr) return out << "the job";
   for (std::size_t i = 0; i < call.ranks->size(); ++i) {
     if (i == kRanksShown) return out << " and " << call.ranks->size() - i << " more";

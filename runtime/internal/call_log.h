@@ -10,6 +10,7 @@
 
 #include "meshgrad/runtime/device.h"
 #include "meshgrad/runtime/dtype.h"
+#include "meshgrad/runtime/internal/trace_span.h"
 #include "meshgrad/runtime/shape.h"
 
 namespace meshgrad::internal {
@@ -56,5 +57,7 @@ std::string recent_calls();
 
 // Prints "all_reduce(sum) of 8 float32 (output of matmul), call 3 of ranks 0,1".
 std::ostream& operator<<(std::ostream& out, const CallRecord& call);
+
+SpanLabel label_of(const CallRecord& call, SpanKind kind);
 
 }  // namespace meshgrad::internal

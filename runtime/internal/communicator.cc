@@ -12,6 +12,7 @@
 #include "meshgrad/runtime/internal/dry_transport.h"
 #include "meshgrad/runtime/internal/fail.h"
 #include "meshgrad/runtime/internal/mpi_transport.h"
+#include "meshgrad/runtime/internal/shared_transport.h"
 #include "meshgrad/runtime/internal/watchdog.h"
 #include "meshgrad/runtime/runtime.h"
 
@@ -52,10 +53,11 @@ Pending copy_alone(const DenseTensor& in, const DenseTensor& out) {
   return nullptr;
 }
 
-void count(std::int64_t& calls, std::int64_t bytes) {
-  ++calls;
-  totals.bytes += bytes;
-}
+// What a call adds to the totals.
+struct Tally {
+  std::int64_t& calls;
+  std::int64_t bytes;
+};
 
 const char* name_of(ReduceOp op, const std::array<const char*, 3>& sum_max_min) {
   if (op == ReduceOp::kSum) return sum_max_min[0];
@@ -66,10 +68,13 @@ CallRecord record_of(const char* name, const Communicator& group, const DenseTen
   return {name, &group.ranks(), buffer.numel(), buffer.dtype(), buffer.device()};
 }
 
-// Makes a call that is logged, checked and under a deadline. `traffic(member)` gives the elements sent to that member
-// and received from it, or nothing if the call does not involve it.
+// Makes a call that is counted, traced, logged, checked and under a deadline. `traffic(member)` gives the elements sent
+// to that member and received from it, or nothing if the call does not involve it.
 template <class Sizes, class Start>
-Pending watched(Communicator& group, const CallRecord& record, const Sizes& traffic, const Start& start) {
+Pending watched(Communicator& group, Tally tally, const CallRecord& record, const Sizes& traffic, const Start& start) {
+  const TraceSpan span([&] { return label_of(record, SpanKind::kCollective); });
+  ++tally.calls;
+  totals.bytes += tally.bytes;
   Transport& transport = group.transport(record.device);
   if (is_dry()) return start(transport);
   const CallRecord& call = log_call(record);
@@ -101,7 +106,7 @@ Communicator::Communicator(const std::vector<int>& ranks)
       log_call({.name = "the creation of a group", .ranks = &ranks, .creates_group = true, .cause = {}});
   const Waiting waiting(call);
   check_call(call);
-  transports_[static_cast<int>(Device::kCpu)] = make_mpi_transport(ranks);
+  transports_[static_cast<int>(Device::kCpu)] = over_shared_memory(make_mpi_transport(ranks), ranks, index_);
 }
 
 Communicator& Communicator::of(const std::vector<int>& ranks) {
@@ -134,19 +139,19 @@ Transport& Communicator::transport(Device device) {
 Pending Communicator::all_reduce(const DenseTensor& in, const DenseTensor& out, ReduceOp op, Mode mode) {
   check_buffers("all_reduce", in, in.numel(), out, in.numel());
   if (size() == 1) return copy_alone(in, out);
-  count(totals.all_reduces, in.nbytes());
   const char* name = name_of(op, {"all_reduce(sum)", "all_reduce(max)", "all_reduce(min)"});
   return watched(
-      *this, record_of(name, *this, in), [&](int) { return std::pair(in.numel(), in.numel()); },
+      *this, {totals.all_reduces, in.nbytes()}, record_of(name, *this, in),
+      [&](int) { return std::pair(in.numel(), in.numel()); },
       [&](Transport& transport) { return transport.all_reduce(in, out, op, mode); });
 }
 
 Pending Communicator::all_gather(const DenseTensor& in, const DenseTensor& out, Counts counts, Mode mode) {
   check_buffers("all_gather", in, counts[index_], out, total(counts));
   if (size() == 1) return copy_alone(in, out);
-  count(totals.all_gathers, out.nbytes());
   return watched(
-      *this, record_of("all_gather", *this, out), [&](int member) { return std::pair(counts[index_], counts[member]); },
+      *this, {totals.all_gathers, out.nbytes()}, record_of("all_gather", *this, out),
+      [&](int member) { return std::pair(counts[index_], counts[member]); },
       [&](Transport& transport) { return transport.all_gather(in, out, counts, mode); });
 }
 
@@ -154,10 +159,10 @@ Pending Communicator::reduce_scatter(const DenseTensor& in, const DenseTensor& o
                                      Mode mode) {
   check_buffers("reduce_scatter", in, total(counts), out, counts[index_]);
   if (size() == 1) return copy_alone(in, out);
-  count(totals.reduce_scatters, in.nbytes());
   const char* name = name_of(op, {"reduce_scatter(sum)", "reduce_scatter(max)", "reduce_scatter(min)"});
   return watched(
-      *this, record_of(name, *this, in), [&](int member) { return std::pair(counts[member], counts[index_]); },
+      *this, {totals.reduce_scatters, in.nbytes()}, record_of(name, *this, in),
+      [&](int member) { return std::pair(counts[member], counts[index_]); },
       [&](Transport& transport) { return transport.reduce_scatter(in, out, counts, op, mode); });
 }
 
@@ -165,9 +170,9 @@ Pending Communicator::all_to_all(const DenseTensor& in, Counts sent, const Dense
                                  std::int64_t largest, Mode mode) {
   check_buffers("all_to_all", in, total(sent), out, total(received));
   if (size() == 1) return copy_alone(in, out);
-  count(totals.all_to_alls, std::max(in.nbytes(), out.nbytes()));
   return watched(
-      *this, record_of("all_to_all", *this, in), [&](int member) { return std::pair(sent[member], received[member]); },
+      *this, {totals.all_to_alls, std::max(in.nbytes(), out.nbytes())}, record_of("all_to_all", *this, in),
+      [&](int member) { return std::pair(sent[member], received[member]); },
       [&](Transport& transport) { return transport.all_to_all(in, sent, out, received, largest, mode); });
 }
 
@@ -177,7 +182,6 @@ Pending Communicator::exchange(std::span<const Transfer> sends, std::span<const 
   for (const auto transfers : {sends, receives}) {
     for (const Transfer& transfer : transfers) bytes += transfer.tensor.nbytes();
   }
-  count(totals.exchanges, bytes);
   const Transfer& first = (sends.empty() ? receives : sends).front();
   CallRecord record = record_of("exchange", *this, first.tensor);
   record.elements = bytes / element_size(record.dtype);
@@ -186,7 +190,7 @@ Pending Communicator::exchange(std::span<const Transfer> sends, std::span<const 
     const std::pair sizes(elements_for(member, sends), elements_for(member, receives));
     return sizes.first + sizes.second > 0 ? std::optional(sizes) : std::nullopt;
   };
-  return watched(*this, record, traffic,
+  return watched(*this, {totals.exchanges, bytes}, record, traffic,
                  [&](Transport& transport) { return transport.exchange(sends, receives, mode); });
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "meshgrad/runtime/device.h"
 
@@ -9,6 +10,21 @@ namespace meshgrad::internal {
 
 class Communicator;
 class Transport;
+
+// What a Trace needs from a GPU.
+class DeviceTimeline {
+ public:
+  virtual ~DeviceTimeline() = default;
+
+  // For the vendor's profilers.
+  virtual void push_range(const char* name) = 0;
+  virtual void pop_range() noexcept = 0;
+
+  // Marks this point in the queued work, and returns the mark's number. An error is left for `take_ages`.
+  virtual int mark() noexcept = 0;
+  // Waits for the work, and returns how many seconds ago the GPU passed each mark. Numbers then start from 0 again.
+  virtual std::vector<double> take_ages() = 0;
+};
 
 // The CUDA back end's services, apart from its kernels, which register themselves when its library is loaded. All work
 // is ordered on one compute stream.
@@ -33,6 +49,7 @@ class DeviceBackend {
 
   // Collective over `group`, whose transport for the CPU is ready.
   virtual std::unique_ptr<Transport> make_transport(Communicator& group) = 0;
+  virtual std::unique_ptr<DeviceTimeline> make_timeline() = 0;
 };
 
 // Loads the back end's library on first use: the one that MESHGRAD_CUDA_LIBRARY names, or else libmeshgrad_cuda.so

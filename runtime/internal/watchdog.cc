@@ -91,6 +91,7 @@ class WatchedWork final : public Work {
 
   void progress() override { work_->progress(); }
   void wait() override {
+    const TraceSpan span([&] { return label_of(call_, SpanKind::kWait); });
     const Waiting waiting(call_);
     work_->wait();
   }
@@ -124,6 +125,12 @@ Waiting::~Waiting() {
 
 Pending with_deadline(Pending work, const CallRecord& call) {
   return work ? std::make_unique<WatchedWork>(std::move(work), call) : nullptr;
+}
+
+void end_job_over_mismatch(int other_rank) {
+  report_with_calls(text("ranks disagree: rank ", other_rank, " is making another call than ", *awaited));
+  std::this_thread::sleep_for(std::chrono::seconds(1));  // for the other rank's report
+  std::_Exit(1);
 }
 
 void report_with_calls(const std::string& message) {

@@ -28,6 +28,9 @@ class Waiting {
 // The same work, whose wait has a deadline.
 Pending with_deadline(Pending work, const CallRecord& call);
 
+// Ends the job, inside a Waiting, because that world rank has turned out to be making another call.
+[[noreturn]] void end_job_over_mismatch(int other_rank);
+
 // Prints an error that only this rank may know of, with its last calls.
 void report_with_calls(const std::string& message);
 

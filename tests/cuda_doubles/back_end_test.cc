@@ -3,11 +3,15 @@
 
 #include "cuda_backend/tensors.h"
 #include "cuda_on_host/device.h"
+#include "meshgrad/eager/creation.h"
+#include "meshgrad/eager/ops/softmax.h"
 #include "meshgrad/kernels/internal/matmul.h"
 #include "meshgrad/runtime/cuda/context.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/memory.h"
+#include "meshgrad/runtime/trace.h"
 #include "support/errors.h"
+#include "support/scratch.h"
 
 namespace meshgrad::test {
 namespace {
@@ -45,6 +49,18 @@ TEST(Allocator, AFullGpuReleasesTheCacheBeforeGivingUp) {
   mebibytes(2);
   EXPECT_ERROR(mebibytes(48), "asked for 48.0 MiB with 24.0 MiB in use and 2.0 MiB cached");
   EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+}
+
+TEST(Tracing, TimesOpsOnTheGpuWithoutWaitingForEach) {
+  const DistTensor x = ones({64, 64}, Mesh::local(), {}, {DType::kFloat32, Device::kCuda});
+  const Scratch scratch;
+  Trace trace(scratch.path("trace"));
+  const Counters before = counters();
+  softmax(softmax(x, 0), 1);
+  EXPECT_EQ(counters().host_waits, before.host_waits);
+  trace.finish();
+  EXPECT_NE(trace.summary().find("GPU ms"), std::string::npos) << trace.summary();
+  EXPECT_NE(read_file(scratch.path("trace")).find(R"("ph":"X","pid":0,"tid":1,)"), std::string::npos);
 }
 
 TEST(SteadyState, RepeatedWorkAllocatesNothingAndWaitsOnlyToBeRead) {

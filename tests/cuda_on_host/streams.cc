@@ -1,5 +1,7 @@
 // Doubles of the CUDA runtime's streams and events.
+#include <chrono>
 #include <deque>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -12,6 +14,8 @@ struct CUevent_st {
   // The event passes when `stream` has run this many steps. Null if it has never been recorded.
   CUstream_st* stream = nullptr;
   std::int64_t position = 0;
+  // When it passed. Null unless it was created with timing.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 struct CUstream_st {
@@ -115,13 +119,31 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   *event = new CUevent_st;
+  if ((flags & cudaEventDisableTiming) == 0) (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const auto time = event->time;
+  if (time) host::enqueue(stream, [time] { *time = std::chrono::steady_clock::now(); });
   *event = host::checked(stream)->end();
+  event->time = time;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  for (const CUevent_st* event : {start, end}) {
+    if (!event->time || event->stream == nullptr) return host::record_error(cudaErrorInvalidResourceHandle);
+    if (!event->has_passed()) return host::record_error(cudaErrorNotReady);
+  }
+  *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
   return cudaSuccess;
 }
 

@@ -46,6 +46,9 @@ deadlines() {
     'rank 2: gave up after 3 s waiting for the creation of a group of ranks 2,3' \
     'rank 3: gave up after 3 s waiting for the end of the Runtime'
   passes 2 slow_everywhere
+  # Through shared memory, a wrong call shows without a check or a wait.
+  fails 2 different_ops
+  says 'ranks disagree' 'is making another call than all_reduce'
 }
 
 mismatches() {

@@ -58,6 +58,7 @@ void JobSums::add_up(const DenseTensor& sums) const {
 DistTensor JobSums::norm(std::span<const DenseTensor> parts) const {
   const DistTensor squares =
       empty_tensor(make_spec(counts_.shape(), DType::kFloat64, counts_.device(), Mesh::local(), {}));
+  const TraceSpan span(SpanKind::kOp, "gradient norm", counts_.device());
   kernels::sum_squares(parts, squares.local());
   add_up(squares.local());
   return sqrt(sum(squares));

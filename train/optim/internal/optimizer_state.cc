@@ -8,6 +8,7 @@
 #include "meshgrad/eager/internal/op_kit.h"
 #include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/runtime/internal/dry_job.h"
+#include "meshgrad/runtime/internal/trace_span.h"
 #include "meshgrad/runtime/memory.h"
 
 namespace meshgrad::internal {
@@ -214,11 +215,12 @@ void OptimizerState::adjust_loss_scale(const DistTensor& finite) {
 
 void OptimizerState::step() {
   const Scoped<Modes> plain(modes, {.grad = false});
+  const TraceSpan phase(SpanKind::kPhase, "optimizer step");
   const std::vector<kernels::UpdateSlot> slots = gather_slots();
   kernels::Update update{slots, rule_.beta1, rule_.beta2, rule_.eps};
   if (options_.max_grad_norm || options_.loss_scale || rule_.kind == Kind::kLamb)
     update.grad_scale = take_norm(slots).local();
-  if (rule_.kind == Kind::kLamb) {
+  if (const TraceSpan span(SpanKind::kOp, rule_.name, idle_steps_.device()); rule_.kind == Kind::kLamb) {
     const DenseTensor norms = empty_buffer({std::ssize(slots), 2}, DType::kFloat64, idle_steps_.device());
     kernels::lamb_moments(update, norms);
     sums_->add_up(norms);

@@ -151,7 +151,7 @@ class StageRunner final : public StageScope {
                     ", micro-batch ", action.microbatch);
       // With more stages, an all-reduce in the last backward would hold up the gradient that the next one waits for.
       const DeferGradReduction defer(modes.defer_reduction || stages() > 1 || i + 1 < actions.size());
-      Tensors produced = action.backward ? run_backward_of(action) : run_forward_of(action);
+      Tensors produced = run_action(action);
       if (!hands_over(action)) continue;
       if (stages() == 1) {
         state_of(handover.consumer()).arrived = std::move(produced);
@@ -161,6 +161,13 @@ class StageRunner final : public StageScope {
       for (Exchange& earlier : std::exchange(sending, start_transfer(action, produced))) earlier.finish();
     }
     for (Exchange& last : sending) last.finish();
+  }
+
+  Tensors run_action(const Action& action) {
+    const TraceSpan span([&] {
+      return SpanLabel{SpanKind::kPipeline, text(action.backward ? 'B' : 'F', action.chunk, '.', action.microbatch)};
+    });
+    return action.backward ? run_backward_of(action) : run_forward_of(action);
   }
 
   // The receiving side has no tensors to give.

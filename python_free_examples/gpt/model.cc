@@ -80,6 +80,13 @@ mg::DistTensor Model::next_logits(const mg::DistTensor& ids, Cache& cache) const
   return head(final_norm(mg::select(x, 1, -1)));
 }
 
+std::vector<double> layer_costs(const Config& config, std::int64_t context) {
+  std::vector<double> costs(config.layers,
+                            static_cast<double>(config.width * (4 * config.width + 2 * config.hidden + context)));
+  costs.back() += static_cast<double>(config.width * config.vocab);
+  return costs;
+}
+
 mg::nn::Plan make_plan(const mg::Mesh& mesh, bool sequence_parallel) {
   mg::nn::Plan plan{.mesh = mesh, .gather_units = "blocks.*"};
   plan.placements = {

@@ -62,6 +62,9 @@ class Model : public mg::nn::Module {
   mg::nn::Dropout dropout_;
 };
 
+// The multiplications for each token in each of Model::layers.
+std::vector<double> layer_costs(const Config& config, std::int64_t context);
+
 // Tensor parallel over "tp". Data parallelism needs no rule: the batch is sharded.
 mg::nn::Plan make_plan(const mg::Mesh& mesh, bool sequence_parallel = false);
 // The same, with each block on its pipeline stage.

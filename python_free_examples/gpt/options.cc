@@ -46,6 +46,8 @@ ABSL_FLAG(std::int64_t, save_every, 0, "Steps between checkpoints; 0 for only at
 ABSL_FLAG(std::int64_t, keep, 3, "How many checkpoints remain after a save");
 ABSL_FLAG(bool, resume, false, "Continue from the newest whole checkpoint in --out, if there is one");
 ABSL_FLAG(std::string, metrics, "", "Write one JSON line for each step to this file");
+ABSL_FLAG(std::string, trace, "", "Write a Chrome trace of all ranks to this file, and print a summary of rank 0's");
+ABSL_FLAG(bool, dry_run, false, "Plan --mesh in this one process, with no tensor data: collectives, bytes and memory");
 ABSL_FLAG(OptionalSize, sample, std::nullopt, "Tokens of text to print at the end [up to 240, as time allows]");
 
 namespace gpt {
@@ -109,6 +111,8 @@ Options parse_options(int argc, char** argv) {
   o.steps = count("steps", absl::GetFlag(FLAGS_steps), 1, INT32_MAX);
   o.sample = absl::GetFlag(FLAGS_sample) ? count("sample", *absl::GetFlag(FLAGS_sample), 0) : -1;
 
+  o.trace = absl::GetFlag(FLAGS_trace);
+  o.dry_run = absl::GetFlag(FLAGS_dry_run);
   read_saving_flags(o);
 
   o.optimizer = one_of(FLAGS_optimizer, {"adamw", "sgd", "lamb"});

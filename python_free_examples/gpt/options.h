@@ -10,6 +10,8 @@ struct Options {
   std::string data;
   std::string init;
   std::string metrics;
+  std::string trace;
+  bool dry_run = false;
   Config model;
   BatchOptions batches;
   std::int64_t steps = 0;

@@ -1,0 +1,129 @@
+#include "gpt/trainer.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "gpt/hugging_face.h"
+
+namespace gpt {
+namespace {
+
+using mg::pipeline::MicroBatch;
+using mg::pipeline::Pipeline;
+using mg::pipeline::Tensors;
+
+Pipeline make_pipeline(const Options& options, const mg::Mesh& mesh) {
+  mg::pipeline::split_rows(options.batches.batch, options.pipeline.microbatches);  // refuses too many
+  mg::pipeline::PipelineOptions split = options.pipeline;
+  split.layer_costs = layer_costs(options.model, options.batches.context);
+  return {mesh, options.model.layers, split};
+}
+
+Model make_model(const Options& options, const Pipeline& pipeline) {
+  mg::nn::Plan plan = make_plan(pipeline, options.model.layers, options.sequence_parallel);
+  plan.compute_dtype = options.dtype;
+  if (options.zero == 3) plan.shard_parameters_over = "dp";
+  mg::manual_seed(options.batches.seed);
+  Model model(plan, options.model);
+  if (!options.init.empty() && !mg::is_dry_run()) load_weights(model, options.init);
+  return model;
+}
+
+mg::optim::Optimizer make_optimizer(const Options& o, const Model& model) {
+  std::vector<mg::optim::ParameterGroup> groups{{.weight_decay = o.weight_decay}, {.weight_decay = 0}};
+  for (const mg::NamedTensor& parameter : model.named_parameters()) {
+    const bool decays = parameter.name.ends_with("weight") && parameter.tensor.ndim() > 1;
+    groups[decays ? 0 : 1].parameters.push_back(parameter);
+  }
+  mg::optim::StepOptions step{.max_grad_norm = o.clip > 0 ? o.clip : INFINITY, .shard_axis = o.zero == 1 ? "dp" : ""};
+  if (o.dtype == mg::DType::kFloat16) step.loss_scale = {.initial = 4096, .growth_interval = 500};
+  if (o.optimizer == "sgd") return mg::optim::SGD(groups, {.lr = o.lr, .momentum = o.momentum, .step = step});
+  if (o.optimizer == "adamw")
+    return mg::optim::AdamW(groups, {.lr = o.lr, .beta1 = o.beta1, .beta2 = o.beta2, .step = step});
+  return mg::optim::DistributedFusedLamb(groups, {.lr = o.lr, .beta1 = o.beta1, .beta2 = o.beta2, .step = step});
+}
+
+std::vector<MicroBatch> distribute(const Batch& batch, const Pipeline& pipeline) {
+  const auto place = [&](const std::vector<std::int64_t>& ids, mg::pipeline::Rows rows, const mg::Mesh& mesh) {
+    mg::Placements by_row(mesh.num_axes());
+    by_row[mesh.axis("dp")] = mg::Shard(0);
+    const auto first = ids.begin() + rows.first * batch.context;
+    return mg::from_vector(std::vector(first, first + rows.count * batch.context), {rows.count, batch.context}, mesh,
+                           by_row);
+  };
+  std::vector<MicroBatch> parts;
+  const auto count = static_cast<int>(std::min<std::int64_t>(batch.rows(), pipeline.schedule().microbatches));
+  for (const mg::pipeline::Rows rows : mg::pipeline::split_rows(batch.rows(), count)) {
+    parts.push_back({{place(batch.inputs, rows, pipeline.first_mesh())},
+                     {place(batch.targets, rows, pipeline.last_mesh())},
+                     rows.first});
+  }
+  return parts;
+}
+
+// The sum over rows stays pending, so no rank waits for another between forward and backward.
+mg::DistTensor summed_loss(const Tensors& logits, const Tensors& targets) {
+  const mg::KeepPartial keep;
+  return mg::cross_entropy(logits[0], targets[0], {.reduction = mg::Reduction::kSum});
+}
+
+}  // namespace
+
+Trainer::Trainer(const Options& options)
+    : options_(options),
+      mesh_(options.mesh),
+      pipeline_(make_pipeline(options, mesh_)),
+      model_(make_model(options, pipeline_)),
+      layers_(model_.layers(options.recompute)),
+      optimizer_(make_optimizer(options, model_)) {}
+
+std::int64_t Trainer::parameter_count() const {
+  std::int64_t count = 0;
+  for (const mg::NamedTensor& parameter : model_.named_parameters()) count += parameter.tensor.numel();
+  return count;
+}
+
+StepMetrics Trainer::step(std::int64_t step, const std::function<Batch()>& read_batch) {
+  const auto start = std::chrono::steady_clock::now();
+  const mg::TraceRange range("step " + std::to_string(step));
+  const mg::CommStats before = mg::comm_stats();
+  mg::reset_peak_memory(options_.device);
+
+  const std::int64_t tokens = options_.batches.batch * options_.batches.context;
+  const mg::DistTensor scale = optimizer_.loss_scale();
+  const mg::DistTensor scaled_loss =
+      pipeline_.train(layers_, distribute(read_batch(), pipeline_), [&](const Tensors& logits, const Tensors& targets) {
+        const mg::KeepPartial keep;
+        return optimizer_.scale(summed_loss(logits, targets) / tokens);
+      });
+  optimizer_.set_lr_factor(options_.cosine ? mg::optim::cosine_schedule(step, options_.steps, options_.warmup, 0.1)
+                                           : mg::optim::constant_schedule(step, options_.warmup));
+  optimizer_.step();
+  optimizer_.zero_grad();
+
+  StepMetrics metrics{step, mg::item<double>(scaled_loss), mg::item<double>(optimizer_.grad_norm())};
+  if (options_.dtype == mg::DType::kFloat16) metrics.loss /= mg::item<double>(scale);
+  const mg::CommStats traffic = mg::comm_stats() - before;
+  metrics.collectives = traffic.collectives();
+  metrics.comm_bytes = traffic.bytes;
+  metrics.peak_bytes = mg::memory_stats(options_.device).peak_bytes;
+  metrics.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return metrics;
+}
+
+double Trainer::validation_loss(const Batches& batches) const {
+  const mg::TraceRange range("validation");
+  model_.eval();
+  double total = 0;
+  for (std::int64_t i = 0; i < batches.validation_batches(); ++i) {
+    const std::vector<MicroBatch> parts = distribute(batches.validation(i), pipeline_);
+    const std::vector<Tensors> logits = pipeline_.evaluate(layers_, parts);
+    for (std::size_t part = 0; part < parts.size(); ++part)
+      total += mg::item<double>(summed_loss(logits[part], parts[part].targets));
+  }
+  model_.train();
+  return total / static_cast<double>(batches.validation_targets());
+}
+
+}  // namespace gpt

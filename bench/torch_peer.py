@@ -1,9 +1,8 @@
 """PyTorch's time on the benchmark workloads.
 
-    torchrun --master-addr 127.0.0.1 --nproc-per-node N torch_peer.py [NAME_PREFIX ...]
-    python torch_peer.py --device=cuda [NAME_PREFIX ...]
+    torchrun --master-addr 127.0.0.1 --nproc-per-node N torch_peer.py [--device=cuda] [NAME_PREFIX ...]
 
-Rank 0 prints one JSON line per workload: {"name": ..., "ranks": N, "seconds": median}.
+One rank needs no torchrun. Rank 0 prints one JSON line per workload: {"name": ..., "ranks": N, "seconds": median}.
 """
 
 import json
@@ -17,6 +16,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from gpt_sizes import GPU_MODEL, MODELS
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -27,14 +27,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 Step = Callable[[], object]
 # name, builder of the timed step, repeats, how many units one step holds
 Workload = tuple[str, Callable[[], Step], int, int]
-
-# layers, heads, width, vocabulary, global batch, sequence length
-MODELS = {
-    "tiny": (4, 4, 64, 256, 8, 32),
-    "small": (4, 4, 256, 256, 8, 128),
-    "124m": (12, 12, 768, 50257, 4, 64),
-}
-GPU_MODEL = (12, 12, 768, 50257, 16, 1024)
 
 
 class Block(nn.Module):
@@ -58,7 +50,7 @@ class Embed(nn.Module):
         self.token, self.position = nn.Embedding(vocab, width), nn.Embedding(length, width)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.token(ids) + self.position(torch.arange(ids.shape[1]))
+        return self.token(ids) + self.position(torch.arange(ids.shape[1], device=ids.device))
 
 
 def lm_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -178,20 +170,23 @@ def workloads(mesh: DeviceMesh) -> Iterator[Workload]:
             yield f"gpt/{size}/{layout}", partial(gpt, size, layout, mesh), 3 if size == "124m" else 9, 1
 
 
-def median_seconds(step: Step, repeats: int) -> float:
+def median_seconds(step: Step, repeats: int, on_gpu: bool) -> float:
     """Median over repeats, after two warm-ups, of the slowest rank's time."""
+    finish = torch.cuda.synchronize if on_gpu else lambda: None
     times = torch.zeros(repeats + 2, dtype=torch.float64)
     for i in range(len(times)):
         dist.barrier()
+        finish()
         start = time.perf_counter()
         step()
+        finish()
         times[i] = time.perf_counter() - start
     dist.all_reduce(times, dist.ReduceOp.MAX)
     return statistics.median(times[2:].tolist())
 
 
-def gpu_gpt(dtype: torch.dtype) -> Step:
-    """Eager, with float32 weights. TF32 stays off, as it is in meshgrad."""
+def gpu_gpt(dtype: torch.dtype, compiled: bool) -> Step:
+    """With float32 weights. TF32 stays off, as it is in meshgrad."""
     layers, heads, width, vocab, batch, length = GPU_MODEL
     embed, head = Embed(vocab, length, width), nn.Linear(width, vocab, bias=False)
     for table in (embed.token, embed.position):
@@ -201,41 +196,43 @@ def gpu_gpt(dtype: torch.dtype) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     ids, targets = torch.randint(vocab, (2, batch, length))
 
-    def step() -> None:
+    def eager_loss() -> torch.Tensor:
         with torch.autocast(ids.device.type, dtype, enabled=dtype != torch.float32):
-            loss = lm_loss(model(ids), targets)
-        loss.backward()
+            return lm_loss(model(ids), targets)
+
+    loss = torch.compile(eager_loss) if compiled else eager_loss
+
+    def step() -> None:
+        loss().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     return step
 
 
-def time_on_gpu(prefixes: tuple[str, ...]) -> None:
-    torch.set_default_device("cuda")
-    for dtype in ("float32", "bfloat16"):
-        name = f"cuda/gpt/124m/{dtype}"
-        if not name.startswith(prefixes or ""):
-            continue
-        step, times = gpu_gpt(getattr(torch, dtype)), []
-        for _ in range(8):
-            start = time.perf_counter()
-            step()
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-        print(json.dumps({"name": name, "ranks": 1, "seconds": statistics.median(times[3:])}), flush=True)
+def gpu_workloads(mesh: DeviceMesh) -> Iterator[Workload]:
+    yield from (workload for workload in workloads(mesh) if not workload[0].startswith("gpt/"))
+    if mesh.size() == 1:
+        yield "gpt/124m/float32", partial(gpu_gpt, torch.float32, False), 5, 1
+        yield "gpt/124m/bfloat16", partial(gpu_gpt, torch.bfloat16, False), 5, 1
+        yield "compiled/gpt/124m/bfloat16", partial(gpu_gpt, torch.bfloat16, True), 5, 1
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["--device=cuda"]:
-        return time_on_gpu(tuple(sys.argv[2:]))
+    on_gpu = "--device=cuda" in sys.argv
+    prefixes = tuple(argument for argument in sys.argv[1:] if argument != "--device=cuda")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for name, build, repeats, units in workloads(mesh):
-        if name.startswith(tuple(sys.argv[1:]) or ""):
-            seconds = median_seconds(build(), repeats) / units
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("nccl" if on_gpu else "gloo", **alone)
+    mesh = init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
+    if on_gpu:
+        torch.set_default_device("cuda")
+    for name, build, repeats, units in (gpu_workloads if on_gpu else workloads)(mesh):
+        if name.startswith(prefixes or ""):
+            seconds = median_seconds(build(), repeats, on_gpu) / units
             if dist.get_rank() == 0:
                 print(json.dumps({"name": name, "ranks": mesh.size(), "seconds": seconds}), flush=True)
     dist.destroy_process_group()

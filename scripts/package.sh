@@ -22,7 +22,7 @@ add_own_files() {
       >/dev/null
     strip --strip-unneeded "$file"
   done < <(find "$stage/bin" "$stage/lib" -maxdepth 1 -type f)
-  for file in tests/data bench/torch_peer.py docs README.md LICENSE; do
+  for file in tests/data bench/{torch_peer,gpt_sizes}.py docs README.md LICENSE; do
     [[ ! -e $root/$file ]] || cp -r "$root/$file" "$stage/share/meshgrad/"
   done
 }

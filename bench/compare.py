@@ -1,0 +1,158 @@
+"""Times each workload in meshgrad and in PyTorch by turns, and prints PyTorch's time over ours.
+
+`./run bench` starts it with the toolchain on PATH, and under a Python that has PyTorch.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from chart import draw
+from gpt_sizes import MODELS
+
+LAYOUTS = {
+    "single": "--mesh=dp:1",
+    "dp": "--mesh=dp:2",
+    "fsdp": "--mesh=dp:2 --zero=3",
+    "tp": "--mesh=tp:2",
+    "pp": "--mesh=pp:2 --chunks=2 --microbatches=4",
+}
+# The least ratio that the project aims at. For gpt/, on one rank and then on two.
+TARGETS = {
+    "op/chain": 50,
+    "fused/embedding_eltwise_layernorm": 3,
+    "fused/fc_elementwise_layernorm": 1.1,
+    "fused/transpose_flatten_concat": 1.5,
+}
+RESHARD_TARGETS = {"1k": 100, "1m": 5, "16m": 3}
+GPT_TARGETS = {"tiny": (2, 4), "small": (1.15, 1.5), "124m": (1.1, 1.5)}
+THREADS_TARGET = 1.7
+MOVES = ("s0_r", "s0_s1", "p_r", "p_s0")
+PEAK_PRODUCT = (1024, 256, 1024)
+WARM_UPS = 2
+
+Seconds = dict[str, float]
+# Workloads that one process times together: their ranks, and each one's target.
+Group = tuple[int, dict[str, float]]
+
+
+def groups() -> Iterator[Group]:
+    yield 1, TARGETS
+    yield 2, {f"reshard/{move}/{size}": target for move in MOVES for size, target in RESHARD_TARGETS.items()}
+    for size, (alone, shared) in GPT_TARGETS.items():
+        for layout in LAYOUTS:
+            yield (1, {f"gpt/{size}/{layout}": alone}) if layout == "single" else (2, {f"gpt/{size}/{layout}": shared})
+
+
+def output_of(command: list[str], threads: int = 1) -> str:
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def times_from(command: list[str]) -> Seconds:
+    lines = [json.loads(line) for line in output_of(command).splitlines() if line.startswith("{")]
+    return {line["name"]: line["seconds"] for line in lines}
+
+
+def mpirun(ranks: int, *command: str) -> list[str]:
+    return ["mpirun", "-np", str(ranks), *command]
+
+
+def gpt_seconds(name: str, ranks: int, threads: int = 1) -> float:
+    _, size, layout = name.split("/")
+    sizes = zip(("layers", "heads", "width", "vocab", "batch", "context"), MODELS[size], strict=True)
+    flags = [f"--{flag}={value}" for flag, value in sizes] + LAYOUTS[layout].split()
+    flags += [f"--steps={WARM_UPS + (3 if size == '124m' else 9)}", "--device=cpu", "--val_fraction=0", "--sample=0"]
+    with tempfile.NamedTemporaryFile("r") as metrics:
+        output_of(mpirun(ranks, "train_gpt", *flags, "--clip=0", f"--metrics={metrics.name}"), threads)
+        return float(statistics.median([json.loads(line)["seconds"] for line in metrics][WARM_UPS:]))
+
+
+def time_meshgrad(ranks: int, names: list[str]) -> Seconds:
+    if names[0].startswith("gpt/"):
+        return {name: gpt_seconds(name, ranks) for name in names}
+    times = times_from(mpirun(ranks, "bench_meshgrad", *names))
+    if names[0].startswith("reshard/"):
+        times |= times_from(mpirun(ranks, "bench_machine", *(name.replace("reshard/", "mpi/") for name in names)))
+    return times
+
+
+def time_pytorch(ranks: int, names: list[str]) -> Seconds:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return times_from([*launcher, str(Path(__file__).with_name("torch_peer.py")), *names])
+
+
+def medians(rounds: list[Seconds]) -> Seconds:
+    samples = defaultdict(list)
+    for times in rounds:
+        for name, seconds in times.items():
+            samples[name].append(seconds)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def pretty(seconds: float) -> str:
+    scale, unit = next((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if seconds >= s or u == "ns")
+    return f"{seconds / scale:.3g} {unit}" if seconds / scale < 999.5 else f"{seconds / scale:.0f} {unit}"
+
+
+def beside(name: str, ranks: int, ours: Seconds) -> str:
+    """What bounds the workload: the bare collective, or the rate of its linear layers' products over the whole step."""
+    if name.startswith("reshard/"):
+        return f"MPI {pretty(ours[name.replace('reshard/', 'mpi/')])}"
+    if not name.startswith("gpt/"):
+        return ""
+    layers, _, width, vocab, batch, length = MODELS[name.split("/")[1]]
+    operations = 6 * batch * length * (12 * layers * width + vocab) * width
+    return f"{operations / ours[name] / ranks / 1e9:.0f} GFLOP/s a rank"
+
+
+def print_row(name: str, ours: float, theirs: float, target: float, note: str) -> None:
+    verdict = f"{target:g}×" + ("" if theirs / ours >= target else ", short")
+    print(f"| {name} | {pretty(ours)} | {pretty(theirs)} | {theirs / ours:.2f}× | {verdict} | {note} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__.splitlines()[0])
+    parser.add_argument("prefixes", nargs="*", metavar="NAME_PREFIX", help="such as op/, reshard/ or gpt/small")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="turns of each [3]")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios as SVG")
+    options = parser.parse_args()
+    prefixes = tuple(options.prefixes) or ""
+    if not any(name.startswith(prefixes) for _, targets in groups() for name in targets):
+        parser.error(f"no workload starts with {' or '.join(prefixes)}")
+
+    shape = "x".join(map(str, PEAK_PRODUCT))
+    [seconds] = times_from(["bench_machine", f"matmul/{shape}/forward"]).values()
+    print(f"One thread multiplies {shape} float32 at {2 * math.prod(PEAK_PRODUCT) / seconds / 1e9:.0f} GFLOP/s.\n")
+    print("| Workload | meshgrad | PyTorch | Ratio | Target | Beside it |\n|---|---|---|---|---|---|")
+    ratios = {}
+    for ranks, targets in groups():
+        if not (names := [name for name in targets if name.startswith(prefixes)]):
+            continue
+        turns = [(time_meshgrad(ranks, names), time_pytorch(ranks, names)) for _ in range(options.rounds)]
+        ours, theirs = medians([turn[0] for turn in turns]), medians([turn[1] for turn in turns])
+        for name in names:
+            print_row(name, ours[name], theirs[name], targets[name], beside(name, ranks, ours))
+            ratios[name] = theirs[name] / ours[name]
+    if (name := "gpt/small/single") in ratios:
+        pairs = [(gpt_seconds(name, 1, threads=2), gpt_seconds(name, 1)) for _ in range(options.rounds)]
+        two, one = (statistics.median(side) for side in zip(*pairs, strict=True))
+        print(f"\n{name} takes {pretty(two)} on two threads and {pretty(one)} on one: ", end="")
+        print(f"{one / two:.2f}×, with a target of {THREADS_TARGET}×.")
+    if options.chart:
+        options.chart.write_text(draw(ratios), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

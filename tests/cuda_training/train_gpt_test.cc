@@ -48,6 +48,8 @@ class CudaTraining : public testing::Test {
     EXPECT_EQ(step, steps);
   }
 
+  std::string out() const { return folder_ + "/out"; }
+
   // What each rank of the last job asked of the host back end's doubles.
   std::vector<json> reports(int ranks) const {
     std::vector<json> all(ranks);
@@ -105,6 +107,14 @@ TEST_F(Meshes, DataAndTensorParallel) { expect_curve_and_steady_steps({4, "adamw
 // SGD, since Adam would hide a wrong scale.
 TEST_F(Meshes, UnevenlyShardedParametersWithTheStreamsInTheOtherOrder) {
   expect_curve({3, "sgd", "--mesh=dp:3 --zero=3", "MESHGRAD_CUDA_ON_HOST_OTHERS_FIRST=1"}, 3);
+}
+
+TEST_F(Meshes, ResumesOnAnother) {
+  const std::string flags = text("--resume --keep=4 --out='", out(), '\'');
+  expect_curve({2, "adamw", flags + " --zero=1 --save_every=2"}, 4);
+  std::filesystem::remove_all(out() + "/step-00000004");
+  expect_curve({2, "adamw", flags + " --mesh=tp:2 --save_every=1"}, 4);
+  EXPECT_FALSE(std::filesystem::exists(out() + "/step-00000001")) << "it started afresh";
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "meshgrad/dist_tensor/internal/make_tensor.h"
 #include "meshgrad/runtime/internal/device_backend.h"
 #include "meshgrad/runtime/internal/dims.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/fail.h"
 
 namespace meshgrad {
@@ -81,6 +82,7 @@ Shape shape_from(const DLTensor& tensor) {
 
 DLManagedTensorVersioned* to_dlpack(const DistTensor& x) {
   const DenseTensor& shard = x.local();
+  if (!shard.has_data()) internal::fail_for_no_data("to_dlpack", shard);
   synchronize(x.device());
   const DLDevice device =
       x.device() == Device::kCpu ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, internal::cuda_backend().device_index()};

@@ -1,5 +1,6 @@
 #include "support/dist_tensors.h"
 #include "support/errors.h"
+#include "support/scratch.h"
 
 namespace meshgrad::test {
 namespace {
@@ -78,6 +79,12 @@ TEST(DryRun, RefusesWhatItCannotPlay) {
   const DryRun dry_run(2);
   EXPECT_ERROR(DryRun(2), "already in progress");
   EXPECT_ERROR(from_local(ones({2}, Mesh::local()), line(), {Shard(0)}), "give it the whole shape");
+  EXPECT_ERROR(to_dlpack(ones({2}, line())), "has no data");
+  const Scratch scratch;
+  const NamedTensors tensors{{"x", ones({2}, line())}};
+  EXPECT_ERROR(Checkpoints(scratch.path("run")).save({tensors}), "neither save nor load");
+  EXPECT_ERROR(save_safetensors(scratch.path("file"), tensors), "neither save nor load");
+  EXPECT_TRUE(std::filesystem::is_empty(scratch.folder()));
 }
 
 }  // namespace

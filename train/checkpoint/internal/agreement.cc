@@ -3,13 +3,22 @@
 #include <algorithm>
 #include <numeric>
 
+#include "meshgrad/runtime/dry_run.h"
 #include "meshgrad/runtime/internal/communicator.h"
 #include "meshgrad/runtime/internal/fail.h"
 #include "meshgrad/runtime/runtime.h"
 
 namespace meshgrad::internal {
+namespace {
+
+void refuse_dry_run() {
+  if (is_dry_run()) fail("a DryRun has no values, so it can neither save nor load");
+}
+
+}  // namespace
 
 std::vector<std::string> gather_bytes(std::string_view mine) {
+  refuse_dry_run();
   Communicator& world = Communicator::world();
   const DenseTensor sizes = DenseTensor::empty({world.size()}, DType::kInt64);
   const std::span counts(sizes.data<std::int64_t>(), world.size());
@@ -29,6 +38,7 @@ std::vector<std::string> gather_bytes(std::string_view mine) {
 }
 
 std::optional<std::string> first_failure(const std::function<void()>& work) {
+  refuse_dry_run();
   std::string mine;
   try {
     work();

@@ -78,16 +78,16 @@ std::string WordPieceTokenizer::normalize(std::string_view text) const {
 }
 
 void WordPieceTokenizer::encode_words(std::string_view text, Ids& ids) const {
-  const char* word = text.data();
+  auto word = text.begin();
   while (!text.empty()) {
-    const char* here = text.data();
+    const auto here = text.begin();
     const char32_t c = take_character(text);
     if (c != ' ' && !is_punctuation(c)) continue;
     encode_word({word, here}, ids);
-    word = text.data();
+    word = text.begin();
     if (c != ' ') encode_word({here, word}, ids);
   }
-  encode_word({word, text.data()}, ids);
+  encode_word({word, text.begin()}, ids);
 }
 
 // A word that is too long, or that the pieces cannot cover, is unknown as a whole.

@@ -27,7 +27,9 @@ class Hub(BaseHTTPRequestHandler):
         first = int(self.headers.get("Range", "bytes=0-")[6:-1])
         if self.path.startswith("/api/"):
             sums = {"model.safetensors": {"sha256": hashlib.sha256(WEIGHTS).hexdigest()}}
-            body = json.dumps({"sha": "abc", "siblings": [{"rfilename": n, "lfs": sums.get(n)} for n in FILES]}).encode()
+            body = json.dumps(
+                {"sha": "abc", "siblings": [{"rfilename": n, "lfs": sums.get(n)} for n in FILES]}
+            ).encode()
         else:
             body = FILES[self.path.split("/abc/")[1]][first:]
         self.send_response(206 if first else 200)

@@ -78,8 +78,8 @@ def training(options: argparse.Namespace, scratch: Path) -> Results:
     folder = fetch(options.gpt2)
     expected = reference_losses(folder, options.text.read_bytes().decode())
     flags = (
-        f"--steps={STEPS} --batch={BATCH} --context={CONTEXT} --lr={RATE} --weight_decay={DECAY} --clip=1 --beta2=0.999 "
-        "--schedule=constant --warmup=0 --order=sequential --val_fraction=0 --sample=0"
+        f"--steps={STEPS} --batch={BATCH} --context={CONTEXT} --lr={RATE} --weight_decay={DECAY} --clip=1 "
+        "--beta2=0.999 --schedule=constant --warmup=0 --order=sequential --val_fraction=0 --sample=0"
     ).split()
     for mesh in options.mesh or ("dp:1", "dp:2 --zero=1", "tp:2", "pp:2 --microbatches=2"):
         launch("train_gpt", mesh, f"--init={folder}", f"--data={options.text}", f"--metrics={scratch / 'm'}", *flags)

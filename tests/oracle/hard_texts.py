@@ -10,7 +10,8 @@ TEXTS = [
     "你好，世界。日本語のテキスト、ガギグ ｶﾀｶﾅ 한국어 문장 \U00020000\U0002b820\U0002b920 \uf900",
     "😀😀 👩\u200d👩\u200d👧 🇫🇷 👍🏽 ❤\ufe0f 1\ufe0f\u20e3 🫠 a😀b",
     "a  b   c\t\td \t e\n\n\nf \r\n g\r\rh    ",
-    "no\u00a0break \u00a0 em\u2003\u2003space\u3000wide \u180e x\u2028y\u2029z \u0085 n\u200bzero\ufeffwidth soft\u00adhyphen",
+    "no\u00a0break \u00a0 em\u2003\u2003space\u3000wide \u180e x\u2028y\u2029z \u0085 "
+    "n\u200bzero\ufeffwidth soft\u00adhyphen",
     "control\x00 \x01\x0b\x0c\x1c\x1f\x7f \ufffd \ue000 \u0378 end",
     "one<|endoftext|>two <|endoftext|> <|endoftext|><|endoftext|> <|endoftext <|ENDOFTEXT|>",
     "[CLS] a [MASK]b[SEP] [mask] [[PAD]] [UNK [unused1] ##ing",

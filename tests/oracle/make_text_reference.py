@@ -70,7 +70,9 @@ def write_bert(folder: Path, corpus: list[str]) -> None:
     tokenizer = save(model, folder)
     (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": SENTENCE_LIMIT}) + "\n")
     lines = [text for text in TEXTS if "\n" not in text] + ["the mesh", "a rank of the mesh"]
-    states = [model(**tokenizer([x], truncation=True, max_length=SENTENCE_LIMIT, return_tensors="pt"))[0] for x in lines]
+    states = [
+        model(**tokenizer([x], truncation=True, max_length=SENTENCE_LIMIT, return_tensors="pt"))[0] for x in lines
+    ]
     expected = {
         "texts": TEXTS,
         "ids": [tokenizer.encode(text) for text in TEXTS],

@@ -1,5 +1,6 @@
 #include "text/tokenizer_files.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 
 #include <filesystem>
@@ -88,13 +89,15 @@ std::vector<BytePairTokenizer::Merge> merges_in(const JsonFile& whole) {
 std::vector<BytePairTokenizer::Merge> read_merges(const std::string& path) {
   std::vector<BytePairTokenizer::Merge> merges;
   const TextFile file(path);
-  for (int number = 0; const std::string_view line : file.lines()) {
+  for (int number = 0; std::string_view line : file.lines()) {
     ++number;
+    line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.starts_with("#version")) continue;
     const auto merge = parse_merge(line);
     if (!merge) throw Error("cannot use " + path + ": line " + std::to_string(number) + " is not two tokens");
     merges.push_back(*merge);
   }
+  if (merges.empty()) throw Error("cannot use " + path + ": it has no merges");
   return merges;
 }
 
@@ -102,7 +105,7 @@ Vocabulary read_token_lines(const std::string& path) {
   Vocabulary vocabulary;
   const TextFile file(path);
   for (std::int32_t id = 0; const std::string_view line : file.lines())
-    vocabulary[line.substr(0, line.find_last_not_of(" \t") + 1)] = id++;
+    vocabulary[absl::StripTrailingAsciiWhitespace(line)] = id++;
   return vocabulary;
 }
 

@@ -21,7 +21,7 @@ TEST(Text, BytePairIdsAreHuggingFacesFromEitherKindOfFile) {
   const ModelFolder model("tiny_bpe_gpt2");
   expect_reference_ids(text::read_byte_pair(model.folder()), model);
   std::filesystem::remove(model.path("tokenizer.json"));
-  model.replace("merges.txt", "\n", "\r\n");
+  model.replace("merges.txt", "\n", " \r\n");
   model.write("vocab.json", "\xef\xbb\xbf" + read_file(model.path("vocab.json")));
   expect_reference_ids(text::read_byte_pair(model.folder()), model);
 }
@@ -65,6 +65,8 @@ TEST(Text, BrokenOrUnsupportedTokenizersAreNamed) {
   std::filesystem::remove(model.path("tokenizer.json"));
   model.write("merges.txt", "a b\nab\n");
   EXPECT_ERROR(text::read_byte_pair(model.folder()), "line 2 is not two tokens");
+  model.write("merges.txt", "");
+  EXPECT_ERROR(text::read_byte_pair(model.folder()), "no merges");
   model.write("merges.txt", "q z\n");
   EXPECT_ERROR(text::read_byte_pair(model.folder()), "lacks \"qz\"");
   std::filesystem::remove(model.path("merges.txt"));

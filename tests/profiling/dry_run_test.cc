@@ -79,7 +79,7 @@ TEST(DryRun, RefusesWhatItCannotPlay) {
   const DryRun dry_run(2);
   EXPECT_ERROR(DryRun(2), "already in progress");
   EXPECT_ERROR(from_local(ones({2}, Mesh::local()), line(), {Shard(0)}), "give it the whole shape");
-  EXPECT_ERROR(to_dlpack(ones({2}, line())), "has no data");
+  EXPECT_ERROR(std::ignore = to_dlpack(ones({2}, line())), "has no data");
   const Scratch scratch;
   const NamedTensors tensors{{"x", ones({2}, line())}};
   EXPECT_ERROR(Checkpoints(scratch.path("run")).save({tensors}), "neither save nor load");

@@ -75,8 +75,8 @@ TEST(Classifier, LearnsTheSameOnAnyNumberOfRanks) {
   write_stripes(folder, "t10k", 50);
   std::vector<double> losses;
   for (const int ranks : {1, 3}) {
-    const Outcome outcome =
-        run(ranks, {"train_classifier", "--data=" + folder.folder(), "--epochs=12", "--batch=20", "--width=16"});
+    const Outcome outcome = run(ranks, {"train_classifier", "--data=" + folder.folder(), "--epochs=20", "--lr=2e-2",
+                                        "--batch=20", "--width=16"});
     ASSERT_TRUE(outcome.out.ends_with("test accuracy 100.00%\n")) << outcome.out << outcome.err;
     losses.push_back(std::stod(outcome.out.substr(outcome.out.rfind("loss ") + 5)));
   }

@@ -39,5 +39,5 @@ endforeach()
 
 write_source(fragments.cc "${fragments}")
 add_library(manual_fragments OBJECT "${CMAKE_CURRENT_BINARY_DIR}/fragments.cc")
-target_compile_options(manual_fragments PRIVATE -Wno-unused-variable)
+target_compile_options(manual_fragments PRIVATE -Wno-unused-variable -Wno-unused-but-set-variable)
 target_link_libraries(manual_fragments PRIVATE meshgrad_test_options MPI::MPI_CXX)

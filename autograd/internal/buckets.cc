@@ -19,6 +19,7 @@ namespace {
 
 // Each gradient starts on a multiple of this many elements, which suits vector loads.
 constexpr std::int64_t kAlignment = 16;
+constexpr std::int64_t kLargeOnCpu = 2 << 20;
 
 std::int64_t padded(std::int64_t count) { return (count + kAlignment - 1) / kAlignment * kAlignment; }
 
@@ -112,12 +113,14 @@ void GradientBuckets::enqueue(Member member, AxisSet axes, bool scatters) {
   const std::int64_t capacity = bucket_settings().bytes / (scatters ? 2 : 1);
   SpecRef kind = kind_of(spec, axes);
   const auto takes_it = [&](const Bucket& open) { return open.kind == kind && open.scatters == scatters; };
-  // A gradient that fills a bucket by itself is reduced where it lies.
-  auto bucket = bytes < capacity ? std::ranges::find_if(open_, takes_it) : open_.end();
+  // A gradient that fills a bucket by itself is reduced where it lies. So is any large one on the CPU, for which a copy
+  // costs more than a call.
+  const bool alone = bytes >= capacity || (!scatters && spec.device() == Device::kCpu && bytes >= kLargeOnCpu);
+  auto bucket = alone ? open_.end() : std::ranges::find_if(open_, takes_it);
   if (bucket == open_.end()) bucket = open_.insert(open_.end(), {std::move(kind), scatters});
   bucket->members.push_back(std::move(member));
   bucket->bytes += bytes;
-  if (bucket->bytes < capacity) return;
+  if (!alone && bucket->bytes < capacity) return;
   Bucket full = std::move(*bucket);
   open_.erase(bucket);
   launch(std::move(full));

@@ -54,6 +54,17 @@ class Engine {
     return std::move(results_);
   }
 
+  DistTensor* gradient_so_far(int input) {
+    const Edge& edge = processed_->edges[input];
+    if (modes.grad || !is_wanted(edge)) return nullptr;
+    DistTensor* sum = &grads_[visits_[edge.node->visit].first_grad + edge.slot];
+    // Hooks and the caller must see this pass's gradient by itself.
+    if (!sum->defined() && edge.node->is_leaf && edge.node->hooks.empty() && pass_.inputs.empty()) {
+      sum = &static_cast<Leaf&>(*edge.node).latest_sum();
+    }
+    return sum->defined() && !sum->requires_grad() ? sum : nullptr;
+  }
+
  private:
   struct Visit {
     Node* node;
@@ -150,9 +161,13 @@ class Engine {
 
   void finish_leaf(const Visit& visit) {
     DistTensor grad = std::move(grads_[visit.first_grad]);
-    if (!grad.defined()) return;
-    observe(visit, 0, grad);
-    if (pass_.inputs.empty()) buckets_.add(static_cast<Leaf&>(*visit.node), std::move(grad));
+    auto& leaf = static_cast<Leaf&>(*visit.node);
+    if (grad.defined()) {
+      observe(visit, 0, grad);
+    } else if (pass_.inputs.empty()) {
+      grad = std::exchange(leaf.deferred, {});  // to which nodes may have added
+    }
+    if (grad.defined() && pass_.inputs.empty()) buckets_.add(leaf, std::move(grad));
   }
 
   // Lays out the node's gradients as it wants them. False if it has none.
@@ -178,6 +193,7 @@ class Engine {
     SmallVector<bool, 8> wanted;
     for (const Edge& edge : node.edges) wanted.push_back(is_wanted(edge));
     const Scoped<std::string_view> running(running_node, node.name());
+    processed_ = &node;
     const bool runs = prepare(visit, grads) && visit.runs;
     TensorList results = runs ? node.backward(grads, wanted) : TensorList();
     if (runs) MESHGRAD_VLOG(3, "backward ", node.name(), '(', describe(grads), ") -> ", describe(results));
@@ -201,7 +217,10 @@ class Engine {
   std::vector<DistTensor> grads_;
   GradientBuckets buckets_;
   TensorList results_;
+  const Node* processed_ = nullptr;
 };
+
+constinit Engine* innermost_engine = nullptr;
 
 }  // namespace
 
@@ -212,7 +231,11 @@ TensorList run_backward(const BackwardPass& pass) {
                                      .defer_reduction = modes.defer_reduction,
                                      .stage = modes.stage});
   const TraceSpan span(SpanKind::kPhase, "backward");
-  return Engine(pass).run();
+  Engine engine(pass);
+  const Scoped<Engine*> innermost(innermost_engine, &engine);
+  return engine.run();
 }
+
+DistTensor* gradient_so_far(int input) { return innermost_engine->gradient_so_far(input); }
 
 }  // namespace meshgrad::internal

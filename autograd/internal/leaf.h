@@ -29,6 +29,8 @@ class Leaf final : public Node {
   // The whole gradient so far. Collective if any of it is still pending.
   DistTensor read();
   void clear();
+  // The deferred sum if there is one, and otherwise the gradient unless a sink has it. It may be undefined.
+  DistTensor& latest_sum() { return deferred.defined() ? deferred : grad_; }
 
   DistTensor deferred;  // a pending sum, left by DeferGradReduction
   Ref<GradientSink> sink;

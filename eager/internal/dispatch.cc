@@ -1,4 +1,5 @@
 #include "meshgrad/autograd/internal/modes.h"
+#include "meshgrad/eager/internal/add_to_gradient.h"
 #include "meshgrad/eager/internal/finite_check.h"
 #include "meshgrad/eager/internal/op_node.h"
 #include "meshgrad/reshard/internal/executor.h"
@@ -83,6 +84,16 @@ void move_and_run(const OpCall& call, const Ref<OpPlan>& plan, Inputs given, std
   run(call, plan, given, pointers_to(moved), outputs);
 }
 
+// Whether each rank's shard means the same under both. Along an axis of one rank, all placements do.
+bool lie_alike(const Spec& a, const Spec& b) {
+  if (a.shape() != b.shape() || a.dtype() != b.dtype() || a.device() != b.device() || a.mesh() != b.mesh())
+    return false;
+  for (int axis = 0; axis < a.mesh().num_axes(); ++axis) {
+    if (a.mesh().axes()[axis].size > 1 && a.placements()[axis] != b.placements()[axis]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 DistTensor dispatch_one(const OpCall& call, Inputs inputs) {
@@ -92,6 +103,21 @@ DistTensor dispatch_one(const OpCall& call, Inputs inputs) {
   DistTensor output;
   move_and_run(call, plan, inputs, {&output, 1});
   return output;
+}
+
+DistTensor dispatch_adding(const OpCall& call, Inputs inputs, DistTensor* sum, bool& adds) {
+  const Ref<OpPlan> plan = find_plan(call, inputs);
+  // A 16-bit sum would be rounded twice by some kernels, and once by others.
+  adds = sum != nullptr && !specs_only && element_size(sum->dtype()) > 2 &&
+         lie_alike(sum->spec(), *plan->outputs[0].move.from);
+  if (!adds) return dispatch_one(call, inputs);
+  // Ranks may differ in who else holds the sum, but must round alike.
+  if (!is_sole_owner(*sum)) *sum = make_tensor(spec_of(*sum), sum->local().clone());
+  const TensorList moved = moved_inputs(call.type.name, *plan, inputs);
+  DistTensor output = make_tensor(plan->outputs[0].move.from, sum->local());
+  if (plan->is_member) run_kernel(call, *plan, pointers_to(moved), {&output, 1});
+  MESHGRAD_VLOG(3, "  ", call.type.name, '(', describe(pointers_to(moved)), ") += ", output);
+  return {};
 }
 
 void check_list(const OpCall& call, std::span<const DistTensor> inputs) { find_plan(call, pointers_to(inputs)); }

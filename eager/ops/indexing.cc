@@ -1,7 +1,9 @@
 #include "meshgrad/eager/ops/indexing.h"
 
+#include "meshgrad/eager/internal/add_to_gradient.h"
 #include "meshgrad/eager/internal/lookup.h"
 #include "meshgrad/eager/internal/op_kit.h"
+#include "meshgrad/kernels/internal/copy.h"
 #include "meshgrad/kernels/internal/indexing.h"
 
 namespace meshgrad {
@@ -72,6 +74,7 @@ struct LookupGradOp {
   static constexpr OpTraits kTraits{.saved_inputs = 2, .saved_outputs = 0};
   LookupKey key;
   const char* label;
+  bool adds = false;
 
   static Rule rule(const LookupKey& key, Specs in) {
     const Factors factors(kKind, key.dim, in[2].shape(), in[1].shape());
@@ -82,6 +85,7 @@ struct LookupGradOp {
   }
   void run(const Launch& launch) const {
     const auto& kernel = kKind == Lookup::kGather ? kernels::scatter_add : kernels::put_rows;
+    if (!adds) kernels::fill(0, launch.out(0));
     kernel(launch.in(0), key.dim, launch.in(1), range_of(launch.out_spec(0), key.dim, label), launch.out(0));
   }
   Grads grad(const GradContext& ctx) const { return {apply(LookupOp<kKind>{key, label}, ctx.input(1), ctx.grad(0))}; }
@@ -89,7 +93,9 @@ struct LookupGradOp {
 
 template <Lookup kKind>
 Grads LookupOp<kKind>::grad(const GradContext& ctx) const {
-  return {{}, apply(LookupGradOp<kKind>{key, label}, ctx.grad(0), ctx.input(0), ctx.input_layout(1))};
+  return {
+      {},
+      internal::apply_for_gradient(1, LookupGradOp<kKind>{key, label}, ctx.grad(0), ctx.input(0), ctx.input_layout(1))};
 }
 
 template <Lookup kKind>

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "meshgrad/eager/internal/add_to_gradient.h"
 #include "meshgrad/eager/internal/op_kit.h"
 #include "meshgrad/kernels/internal/matmul.h"
 
 namespace meshgrad {
 namespace {
 
+using internal::apply_for_gradient;
 using internal::fail;
 
 // [batch, m, k] times [batch, k, n], where each of the four is any number of dims. Its gradients have the same form.
@@ -57,6 +59,7 @@ struct ContractOp {
   static constexpr std::string_view kName = kLinear ? "linear" : "matmul";
   static constexpr OpTraits kTraits{.saved_inputs = 3, .saved_outputs = 0};
   Contraction key;
+  bool adds = false;
 
   static Rule rule(const Contraction& key, Specs in) { return contraction_rule(key, in); }
   void run(const Launch& launch) const {
@@ -66,7 +69,8 @@ struct ContractOp {
                                    .k = a.numel(key.k_in_a(), key.k_in_a() + key.k),
                                    .n = launch.in(1).shape().numel(key.n_in_b(), key.n_in_b() + key.n),
                                    .transpose_a = key.transpose_a,
-                                   .transpose_b = key.transpose_b};
+                                   .transpose_b = key.transpose_b,
+                                   .adds = adds};
     kernels::matmul(product, launch.in(0), launch.in(1), launch.num_inputs() > 2 ? launch.in(2) : DenseTensor(),
                     launch.out(0));
   }
@@ -85,12 +89,12 @@ Grads ContractOp<kLinear>::grad(const GradContext& ctx) const {
   const DistTensor& g = ctx.grad(0);
   Grads grads(ctx.num_inputs());
   if (ctx.needs_grad(0)) {
-    grads[0] = ta ? apply(ContractGradOp{{{batch, k, n, m, tb, true}}}, ctx.input(1), g)
-                  : apply(ContractGradOp{{{batch, m, n, k, false, !tb}}}, g, ctx.input(1));
+    grads[0] = ta ? apply_for_gradient(0, ContractGradOp{{{batch, k, n, m, tb, true}}}, ctx.input(1), g)
+                  : apply_for_gradient(0, ContractGradOp{{{batch, m, n, k, false, !tb}}}, g, ctx.input(1));
   }
   if (ctx.needs_grad(1)) {
-    grads[1] = tb ? apply(ContractGradOp{{{batch, n, m, k, true, ta}}}, g, ctx.input(0))
-                  : apply(ContractGradOp{{{batch, k, m, n, !ta, false}}}, ctx.input(0), g);
+    grads[1] = tb ? apply_for_gradient(1, ContractGradOp{{{batch, n, m, k, true, ta}}}, g, ctx.input(0))
+                  : apply_for_gradient(1, ContractGradOp{{{batch, k, m, n, !ta, false}}}, ctx.input(0), g);
   }
   if (ctx.needs_grad(2)) grads[2] = internal::sum_to(g, ctx.input_spec(2).shape());
   return grads;

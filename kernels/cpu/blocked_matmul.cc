@@ -93,7 +93,8 @@ HWY_INLINE void multiply_tile(const T* a, const T* b, std::int64_t depth, Rows<c
 
 template <class T>
 HWY_NOINLINE void multiply_strip(TileProduct<T> strip, Prefetcher& upcoming) {
-  for (; strip.m >= kTileRows && strip.n == kStripColumns<T>; strip.m -= kTileRows) {
+  // Eight rows are left to go as four and four.
+  for (; strip.m >= kTileRows && strip.m != 8 && strip.n == kStripColumns<T>; strip.m -= kTileRows) {
     multiply_tile(strip.a.data, strip.b.data, strip.k, strip.start, strip.c, upcoming);
     strip.a = strip.a.from(kTileRows);
     strip.c = strip.c.from(kTileRows);
@@ -147,7 +148,7 @@ void multiply_share(const Share<T>& share) {
         pack(part_of_b(share, k, column), p.transpose_b, depth, columns, strip);
         const Rows<T> c = share.c.from(0, column);
         const Rows<const T> bias{share.bias == nullptr ? nullptr : share.bias + column, 0};
-        multiply_strip<T>({share.rows, depth, columns, block, false, strip, c, k == 0 ? bias : c}, upcoming);
+        multiply_strip<T>({share.rows, depth, columns, block, false, strip, c, k == 0 && !p.adds ? bias : c}, upcoming);
       }
     }
   }

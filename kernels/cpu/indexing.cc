@@ -61,26 +61,24 @@ template <class T>
 void put_rows_as(In rows, const LocalIds& local, std::int64_t count, AroundDim around, Out table) {
   const BinaryRun add = run_for(Binary::kAdd, dtype_of<T>());
   const std::int64_t inner = around.inner;
-  parallel_for(around.outer * around.size, inner * (1 + count / around.size),
-               [&](std::int64_t first, std::int64_t last) {
-                 Staged<T> from(rows);
-                 std::fill_n(table.data<T>() + first * inner, (last - first) * inner, T(0));
-                 for (std::int64_t outer = first / around.size; outer * around.size < last; ++outer) {
-                   for (std::int64_t i = 0; i < count; ++i) {
-                     const std::int64_t entry = outer * around.size + local[i];
-                     if (local[i] == LocalIds::kElsewhere || entry < first || entry >= last) continue;
-                     T* sum = table.data<T>() + entry * inner;
-                     add(sum, 1, from.read((outer * count + i) * inner, inner), 1, sum, inner);
-                   }
-                 }
-               });
+  parallel_for(around.outer * around.size, 1 + inner * count / around.size, [&](std::int64_t first, std::int64_t last) {
+    Staged<T> from(rows);
+    for (std::int64_t outer = first / around.size; outer * around.size < last; ++outer) {
+      for (std::int64_t i = 0; i < count; ++i) {
+        const std::int64_t entry = outer * around.size + local[i];
+        if (local[i] == LocalIds::kElsewhere || entry < first || entry >= last) continue;
+        T* sum = table.data<T>() + entry * inner;
+        add(sum, 1, from.read((outer * count + i) * inner, inner), 1, sum, inner);
+      }
+    }
+  });
 }
 
-// Calls `body.operator()<T>(sums)` with a wide tensor that ends up in `out`, so that 16-bit sums are rounded once.
+// Calls `body.operator()<T>(sums)` with `out` as a wide tensor, so that 16-bit sums are rounded once.
 template <class Body>
 void with_wide_sums(Out out, const Body& body) {
   if (out.numel() == 0) return;
-  const DenseTensor sums = is_narrow(out.dtype()) ? DenseTensor::empty(out.shape(), DType::kFloat32) : out;
+  const DenseTensor sums = widened(out);
   visit_wide(out.dtype(), [&]<class T>() { body.template operator()<T>(sums); });
   if (is_narrow(out.dtype())) cast(sums, out);
 }
@@ -124,7 +122,6 @@ void scatter_add_on_cpu(In values, int dim, In index, const IdRange& range, Out 
   const LocalIds local(index, range, held);
   with_wide_sums(out, [&]<class T>(Out sums) {
     const DenseTensor wide = widened(values);
-    fill(0, sums);
     for_each_indexed(local, AroundDim(index.shape(), dim), held,
                      [from = wide.data<T>(), to = sums.data<T>()](std::int64_t i, std::int64_t element) {
                        if (element != LocalIds::kElsewhere) to[element] += from[i];

@@ -130,7 +130,7 @@ bool onednn_lacks_avx512() { return has(dnnl_cpu_isa_avx2) && !has(dnnl_cpu_isa_
 void onednn_matmul(const Product& p, In a, In b, In bias, Out out) {
   if (suits_sgemm(p, bias, out)) {
     return check(dnnl_sgemm(p.transpose_a ? 'T' : 'N', 'N', p.m, p.n, p.k, 1, a.data<float>(),
-                            p.transpose_a ? p.m : p.k, b.data<float>(), p.n, 0, out.data<float>(), p.n));
+                            p.transpose_a ? p.m : p.k, b.data<float>(), p.n, p.adds ? 1 : 0, out.data<float>(), p.n));
   }
   // Never destroyed, because oneDNN's own statics may go first.
   static Plans& plans = *new Plans;

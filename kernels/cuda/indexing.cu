@@ -151,15 +151,15 @@ __global__ void sum_destinations_kernel(RowPieces<N> work, Sources<T> sources, c
     for (int64_t s = at.row / kStretch + 1; s < stretches && sources.sorted[s * kStretch].key == key; ++s) {
       total = Plus{}(total, unpack(load(partial + (at.outer * stretches + s) * work.inner, at.piece)));
     }
-    store(table + (at.outer * entries + static_cast<int64_t>(key)) * work.inner, at.piece, total);
+    T* const row = table + (at.outer * entries + static_cast<int64_t>(key)) * work.inner;
+    store(row, at.piece, Plus{}(unpack(load(row, at.piece)), total));
   }
 }
 
-// Adds each of `rows` into the row of a zeroed `table` that its id names. `ids` gives the ids' own layout, and
+// Adds each of `rows` into the row of `table` that its id names. `ids` gives the ids' own layout, and
 // `destination` the table's.
 void add_rows(const char* name, In rows, In index, const RowPieces<1>& ids, const HeldIds& held,
               const Lines& destination, Out table) {
-  kernels::fill(0, table);
   const int64_t count = ids.items;
   DenseTensor sorted = scratch<SortEntry>(count);
   launch(name, destinations_kernel, grid_for(count), ids, held, elements<int64_t>(index), elements<SortEntry>(sorted));

@@ -21,14 +21,14 @@ struct IdRange {
 // dim and ids has any shape. Ids are checked even when the table's shard is empty.
 inline constinit Kernel<In, int, In, const IdRange&, Out> take_rows{"take_rows"};
 
-// (rows, dim, ids, range, table): the adjoint. The table is zero except for the sums of the rows that name each entry.
+// (rows, dim, ids, range, table): the adjoint. Adds to each entry of the table the rows that name it.
 inline constinit Kernel<In, int, In, const IdRange&, Out> put_rows{"put_rows"};
 
 // (x, dim, index, range, out): out[outer, i, inner] = x[outer, index[outer, i, inner], inner]. The shapes of x and
 // index differ only in `dim`.
 inline constinit Kernel<In, int, In, const IdRange&, Out> gather{"gather"};
 
-// (values, dim, index, range, out): the adjoint, into zeros.
+// (values, dim, index, range, out): the adjoint, which adds to `out`.
 inline constinit Kernel<In, int, In, const IdRange&, Out> scatter_add{"scatter_add"};
 
 }  // namespace meshgrad::kernels

@@ -157,6 +157,44 @@ std::vector<DistTensor> detour(const Mesh& home, const Mesh& away, const Placeme
   return {y, grad(x), grad(w)};
 }
 
+// A tied table, and a weight with two uses, over three passes. `between(table, weight)` runs after each.
+template <class Between>
+std::vector<DistTensor> accumulated(const Mesh& mesh, Placement of_weights, bool defers, const Between& between) {
+  manual_seed(3);
+  const DistTensor table = leaf(noise({7, 5}, mesh, Placements(mesh.num_axes(), of_weights)));
+  const DistTensor weight = leaf(noise({5, 5}, mesh, table.placements()));
+  for (int pass = 0; pass < 3; ++pass) {
+    const DistTensor h = embedding(randint(0, 7, {pass + 1}, mesh, Placements(mesh.num_axes(), Shard(0))), table);
+    const DeferGradReduction defer(defers && pass < 2);
+    backward(sum(sin(linear(linear(h, weight) * matmul(h, weight), table))));
+    between(table, weight);
+  }
+  return {grad(table), grad(weight)};
+}
+
+TEST(Backward, AddsToGradientsInPlaceUnseen) {
+  // Each pass by itself, summed by ops.
+  std::vector<DistTensor> expected(2, tensor({0}, {}, Mesh::local()));
+  accumulated(Mesh::local(), Replicate(), false, [&](const DistTensor& table, const DistTensor& weight) {
+    expected = {expected[0] + grad(table), expected[1] + grad(weight)};
+    set_grad(table, {});
+    set_grad(weight, {});
+  });
+  for (const Placement placement : Placements{Replicate(), Shard(0), Shard(1)}) {
+    for (const bool defers : {false, true}) {
+      // One rank keeps the gradients that it has seen, and they must not change under it.
+      std::vector<std::pair<DistTensor, Numbers>> kept;
+      const auto got = accumulated(line(), placement, defers, [&](const DistTensor& table, const DistTensor&) {
+        if (defers) return;
+        const DistTensor shard = to_local(grad(table));
+        if (world_rank() == 0) kept.emplace_back(shard, values(shard));
+      });
+      for (std::size_t i = 0; i < got.size(); ++i) EXPECT_TRUE(close(got[i], expected[i])) << placement;
+      for (const auto& [shard, seen] : kept) EXPECT_EQ(values(shard), seen);
+    }
+  }
+}
+
 TEST(Backward, FollowsOnePieceOfASplitToAnotherStageAndBack) {
   const int half = (world_size() + 1) / 2;
   const std::vector<DistTensor> expected = detour(Mesh::local(), Mesh::local(), {});

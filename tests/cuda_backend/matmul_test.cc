@@ -28,11 +28,12 @@ TEST_P(CudaMatmul, MatchesTheCpuForEveryLayoutAndAlignment) {
   using P = kernels::Product;
   for (P p :
        {P{1, 16, 8, 24}, P{1, 5, 7, 3}, P{3, 2, 9, 5}, P{1, 1, 1, 1}, P{2, 3, 0, 4}, P{1, 0, 3, 2}, P{0, 2, 2, 2}}) {
-    for (int bits = 0; bits < 16; ++bits) {
+    for (int bits = 0; bits < 32; ++bits) {
       p.transpose_a = (bits & 1) != 0;
       p.transpose_b = (bits & 2) != 0;
       const bool biased = (bits & 4) != 0;
-      ASSERT_EQ(product_on(Device::kCuda, p, GetParam(), biased, bits / 8),
+      p.adds = bits >= 16 && !biased && element_size(GetParam()) > 2;
+      ASSERT_EQ(product_on(Device::kCuda, p, GetParam(), biased, bits / 8 % 2),
                 product_on(Device::kCpu, p, GetParam(), biased, 0))
           << Shape{p.batch, p.m, p.k, p.n} << ", variant " << bits;
     }

@@ -108,8 +108,8 @@ TEST(Indexing, LookupsAndTheirAdjoints) {
         kernels::take_rows(t.random(table, dtype, -99, 99), 1, ids, kRange, t.output(rows, dtype));
         kernels::gather(t.random(indexed, dtype, -99, 99), 1, index, kRange, t.output(index.shape(), dtype));
         if (!is_floating_point(dtype)) return;
-        kernels::put_rows(t.random(rows, dtype), 1, ids, kRange, t.output(table, dtype));
-        kernels::scatter_add(t.random(index.shape(), dtype), 1, index, kRange, t.output(indexed, dtype));
+        kernels::put_rows(t.random(rows, dtype), 1, ids, kRange, t.result(t.random(table, dtype)));
+        kernels::scatter_add(t.random(index.shape(), dtype), 1, index, kRange, t.result(t.random(indexed, dtype)));
       });
     }
   }
@@ -121,7 +121,7 @@ TEST(Indexing, ManyIdsOfWhichOneIsCommon) {
     std::vector<double> ids = t.draw(kIds, -2000, 2000);
     for (double& id : ids) id = std::max(id, 7.0);
     kernels::put_rows(t.random({kIds, 5}, DType::kFloat32), 0, t.of(ids, {kIds}, DType::kInt64), {0, 2000, "ids"},
-                      t.output({2000, 5}, DType::kFloat32));
+                      t.result(t.random({2000, 5}, DType::kFloat32)));
   });
 }
 

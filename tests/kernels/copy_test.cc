@@ -173,8 +173,10 @@ TEST_P(Kernels, LookupsAndTheirAdjoints) {
         EXPECT_TRUE(equals(rows, expected.taken(values(table))));
         if (!is_floating_point(dtype)) continue;
         const DenseTensor terms = random(shape, dtype);
+        Values sums = expected.summed(values(terms), table.numel());
+        std::ranges::transform(sums, values(table), sums.begin(), std::plus());
         (by_row ? put_rows : scatter_add)(terms, 1, index, {c.first, c.total}, table);
-        EXPECT_TRUE(near(table, expected.summed(values(terms), table.numel()), 64));
+        EXPECT_TRUE(near(table, sums, 64));
       }
     }
   }

@@ -41,6 +41,13 @@ TEST_P(Kernels, ProductsInEveryLayout) {
         matmul(p, a, b, bias, out);
         EXPECT_TRUE(near(out, expected_product(p, a_values, b_values, bias, values(out)), 4, p.k + 1))
             << "k " << p.k << " layout " << layout;
+        if (bias.defined() || element_size(dtype) == 2) continue;
+        Values doubled = values(out);
+        for (double& value : doubled) value *= 2;
+        Product again = p;
+        again.adds = true;
+        matmul(again, a, b, bias, out);
+        EXPECT_TRUE(near(out, doubled, 8, p.k + 1)) << "adding, k " << p.k << " layout " << layout;
       }
     }
   }

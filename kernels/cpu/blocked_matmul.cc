@@ -1,5 +1,6 @@
 // A block of a is packed to stay in the second-level cache, and meets each packed panel of b in turn. While one panel
-// is multiplied the next is prefetched, because in training the weights come from main memory.
+// is multiplied the next is prefetched, as is the result's, because in training weights and their gradients come from
+// main memory.
 #include "meshgrad/kernels/cpu/blocked_matmul.h"
 
 #include <algorithm>
@@ -19,8 +20,16 @@ constexpr std::int64_t kTileRows = 6;
 constexpr std::int64_t kBlockRows = 44 * kTileRows;
 constexpr std::int64_t kDepth = 256;
 constexpr std::int64_t kPanelColumns = 64;
+// So that a wide result is still in the last-level cache when the next depth is added to it.
+constexpr std::int64_t kPanelsAtOnce = 64;
 // Not a power of two, so that the rows of a tile fall in different cache sets.
 constexpr std::int64_t kBlockStride = kDepth + 16;
+
+// The next panel of each.
+struct Upcoming {
+  Prefetcher b;
+  Prefetcher c;
+};
 
 // One thread's share of a product: `rows` rows of the result, in columns [first_column, last_column).
 template <class T>
@@ -56,7 +65,7 @@ constexpr std::int64_t kStripColumns = kWidestTile * kLanes<T>;
 // c = a b + start for one whole tile of packed operands.
 template <class T>
 HWY_INLINE void multiply_tile(const T* a, const T* b, std::int64_t depth, Rows<const T> start, Rows<T> c,
-                              Prefetcher& upcoming) {
+                              Upcoming& upcoming) {
   const Tag<T> d;
   Vec<T> sums[kTileRows * kWidestTile];
   const auto place = [](auto rows, int i) { return rows.row(i / kWidestTile) + i % kWidestTile * kLanes<T>; };
@@ -75,7 +84,8 @@ HWY_INLINE void multiply_tile(const T* a, const T* b, std::int64_t depth, Rows<c
   };
   for (std::int64_t round = 0; round < depth / 8; ++round) {
     // A few prefetches at a time: a burst would hold up the loads of the operands.
-    upcoming.step();
+    upcoming.b.step();
+    upcoming.c.step();
     if (round < kTileRows) {
       for (std::int64_t i = 0; i < kStripColumns<T>; i += kCacheLine / sizeof(T))
         __builtin_prefetch(c.row(round) + i, 1);
@@ -92,7 +102,7 @@ HWY_INLINE void multiply_tile(const T* a, const T* b, std::int64_t depth, Rows<c
 }
 
 template <class T>
-HWY_NOINLINE void multiply_strip(TileProduct<T> strip, Prefetcher& upcoming) {
+HWY_NOINLINE void multiply_strip(TileProduct<T> strip, Upcoming& upcoming) {
   // Eight rows are left to go as four and four.
   for (; strip.m >= kTileRows && strip.m != 8 && strip.n == kStripColumns<T>; strip.m -= kTileRows) {
     multiply_tile(strip.a.data, strip.b.data, strip.k, strip.start, strip.c, upcoming);
@@ -141,7 +151,11 @@ void multiply_share(const Share<T>& share) {
     pack(p.transpose_a ? share.a.from(k) : share.a.from(0, k), p.transpose_a, share.rows, depth, block);
     for (std::int64_t first = share.first_column; first < share.last_column; first += kPanelColumns) {
       const std::int64_t last = std::min(share.last_column, first + kPanelColumns);
-      Prefetcher upcoming = next_panel(share, k, first);
+      Upcoming upcoming{next_panel(share, k, first)};
+      if (k == 0 && last < share.last_column) {
+        upcoming.c = {share.c.from(0, last).data, sizeof(T), share.rows,
+                      std::min(kPanelColumns, share.last_column - last), share.c.stride};
+      }
       for (std::int64_t column = first; column < last; column += kStripColumns<T>) {
         const std::int64_t columns = std::min(kStripColumns<T>, last - column);
         const Rows<T> strip{share.panel, kStripColumns<T>};
@@ -176,7 +190,8 @@ void blocked_matmul(const Product& p, const T* a, const T* b, const T* bias, T* 
   parallel_for(threads, cost * tasks, [&](std::int64_t first, std::int64_t last) {
     T* memory = scratch + first * share_size;
     const std::int64_t end = tasks * last / threads;
-    for (std::int64_t task = tasks * first / threads; task < end; task += panels - task % panels) {
+    for (std::int64_t task = tasks * first / threads; task < end;) {
+      const std::int64_t taken = std::min({panels - task % panels, end - task, kPanelsAtOnce});
       const std::int64_t i = task / panels / blocks;
       const std::int64_t row = task / panels % blocks * block_rows;
       run({.product = p,
@@ -186,9 +201,10 @@ void blocked_matmul(const Product& p, const T* a, const T* b, const T* bias, T* 
            .c = {out + (i * p.m + row) * p.n, p.n},
            .rows = std::min(block_rows, p.m - row),
            .first_column = task % panels * kPanelColumns,
-           .last_column = std::min(p.n, (task % panels + end - task) * kPanelColumns),
+           .last_column = std::min(p.n, (task % panels + taken) * kPanelColumns),
            .block = memory,
            .panel = memory + block_size});
+      task += taken;
     }
   });
 }

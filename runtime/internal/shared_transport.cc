@@ -64,8 +64,12 @@ Parts parts_of(const DenseTensor& tensor, Counts counts) {
   return parts;
 }
 
-// The other ranks' messages may need this one to call MPI, and they may need its core.
-void let_others_run() {
+// Other ranks may be on this core's other hardware thread, may need the core itself, or may need this one to call MPI.
+void wait_a_moment(unsigned spins) {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+  if (spins % 64 != 0) return;
   int found = 0;
   check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, mpi_world(), &found, MPI_STATUS_IGNORE), "MPI_Iprobe");
   sched_yield();
@@ -155,20 +159,13 @@ class SharedTransport final : public Transport {
 
   // Publishes the outbox and waits for all inboxes. Returns whether any member has more to send.
   bool meet(bool has_more = false) {
-    constexpr int kSpinsBeforeYielding = 2000;
     Slot& own = slot(index_, ++round_);
     own.signature = signature_;
     own.has_more = has_more;
     own.round.store(round_, std::memory_order_release);
     for_others([&](int member) {
       const Slot& other = slot(member, round_);
-      for (int spins = 0; other.round.load(std::memory_order_acquire) != round_;) {
-        if (spins < kSpinsBeforeYielding) {
-          ++spins;
-        } else {
-          let_others_run();
-        }
-      }
+      for (unsigned spins = 1; other.round.load(std::memory_order_acquire) != round_; ++spins) wait_a_moment(spins);
       if (other.signature != signature_) end_job_over_mismatch(ranks_[member]);
       has_more |= other.has_more;
     });

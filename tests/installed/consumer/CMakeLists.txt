@@ -1,6 +1,12 @@
-# A user's project, which knows meshgrad only as an installed package.
+# A user's project, which knows meshgrad only as an installed package or as a git repository.
 cmake_minimum_required(VERSION 3.25)
 project(consumer CXX)
-find_package(meshgrad REQUIRED)
+if(REPOSITORY)
+  include(FetchContent)
+  FetchContent_Declare(meshgrad GIT_REPOSITORY "${REPOSITORY}" GIT_TAG "${TAG}")
+  FetchContent_MakeAvailable(meshgrad)
+else()
+  find_package(meshgrad REQUIRED)
+endif()
 add_executable(tour tour.cc)
 target_link_libraries(tour PRIVATE meshgrad::meshgrad)

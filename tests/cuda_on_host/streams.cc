@@ -8,12 +8,16 @@
 #include "cuda_on_host/device.h"
 #include "meshgrad/runtime/internal/settings.h"
 
-struct CUevent_st {
+// A place in a stream's work.
+struct Point {
   bool has_passed() const;
 
-  // The event passes when `stream` has run this many steps. Null if it has never been recorded.
+  // It passes when `stream` has run this many steps. Null if it has never been recorded.
   CUstream_st* stream = nullptr;
   std::int64_t position = 0;
+};
+
+struct CUevent_st : Point {
   // When it passed. Null unless it was created with timing.
   std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
@@ -21,17 +25,17 @@ struct CUevent_st {
 struct CUstream_st {
   struct Step {
     std::function<void()> work;
-    CUevent_st after;
+    Point after;
   };
 
-  CUevent_st end() { return {this, finished + std::ssize(steps)}; }
+  Point end() { return {this, finished + std::ssize(steps)}; }
 
   std::deque<Step> steps;
   std::int64_t finished = 0;
   bool stalled = false;
 };
 
-bool CUevent_st::has_passed() const { return stream == nullptr || stream->finished >= position; }
+bool Point::has_passed() const { return stream == nullptr || stream->finished >= position; }
 
 namespace meshgrad::cuda_on_host {
 namespace {
@@ -63,7 +67,7 @@ bool run_one_step(cudaStream_t stream) {
 }
 
 // False if a stalled stream is in the way.
-bool run_until(CUevent_st point) {
+bool run_until(Point point) {
   while (!point.has_passed()) {
     for (cudaStream_t other : streams().all) {
       while (streams().others_first && other != point.stream && run_one_step(other)) continue;
@@ -115,7 +119,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  host::checked(stream)->steps.push_back({nullptr, *event});
+  host::checked(stream)->steps.push_back({nullptr, {event->stream, event->position}});
   return cudaSuccess;
 }
 
@@ -133,8 +137,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const auto time = event->time;
   if (time) host::enqueue(stream, [time] { *time = std::chrono::steady_clock::now(); });
-  *event = host::checked(stream)->end();
-  event->time = time;
+  *event = {host::checked(stream)->end(), time};
   return cudaSuccess;
 }
 

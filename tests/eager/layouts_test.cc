@@ -2,6 +2,7 @@
 #include <absl/log/globals.h>
 #include <dlpack/dlpack.h>
 
+#include "meshgrad/runtime/internal/fail.h"
 #include "support/dist_tensors.h"
 #include "support/errors.h"
 
@@ -195,7 +196,8 @@ TEST(Log, EachLevelAddsItsOwnLines) {
     const std::string axis = 'v' + std::to_string(level);
     const auto has = [&](const std::string& words) { return log.find(words) != std::string::npos; };
     EXPECT_TRUE(has("[rank " + std::to_string(world_rank()) + "] mesh " + axis));
-    EXPECT_EQ(has("reshard input of softmax: float32[12] {" + axis + ":S0} -> {" + axis + ":R}"), level >= 2);
+    EXPECT_EQ(has(internal::text("reshard input of softmax: float32[12] {", axis, ":S0} -> {", axis, ":R}")),
+              level >= 2);
     EXPECT_EQ(has(world_size() > 1 ? ", 48 bytes" : "nothing, 0 bytes"), level >= 2);
     EXPECT_EQ(has("forward softmax(float32[12] {" + axis + ":R})"), level >= 3);
     EXPECT_EQ(has("backward softmax("), level >= 3);

@@ -3,13 +3,22 @@
 #include "meshgrad/eager/internal/fresh_tensor.h"
 #include "meshgrad/eager/internal/generator.h"
 #include "meshgrad/eager/internal/op_kit.h"
+#include "meshgrad/runtime/internal/dry_job.h"
 
 namespace meshgrad {
 namespace {
 
 using internal::fail;
 
-constinit RandomState state;
+// A dry run draws from a copy, so that planning a run does not change its numbers.
+RandomState& state() {
+  static constinit RandomState real;
+  static constinit RandomState copy;
+  static constinit int copied_for = 0;
+  if (!internal::is_dry()) return real;
+  if (std::exchange(copied_for, internal::dry_runs_started) != internal::dry_runs_started) copy = real;
+  return copy;
+}
 
 kernels::Draw draw_for(internal::DrawId draw, const Spec& spec) {
   return draw.at(spec.shape(), spec.local_box().offset);
@@ -43,7 +52,7 @@ struct DropoutOp {
 
 }  // namespace
 
-internal::DrawId internal::next_draw() { return {{state.seed, state.draws++}, state.first_row}; }
+internal::DrawId internal::next_draw() { return {{state().seed, state().draws++}, state().first_row}; }
 
 void internal::check_probability(std::string_view op, double p) {
   if (p >= 0 && p <= 1) return;
@@ -52,9 +61,9 @@ void internal::check_probability(std::string_view op, double p) {
 
 DistTensor internal::dropout_with(const DistTensor& x, double p, DrawId draw) { return apply(DropoutOp{p, draw}, x); }
 
-void manual_seed(std::uint64_t seed) { state = {seed, 0}; }
-RandomState random_state() { return state; }
-void set_random_state(const RandomState& new_state) { state = new_state; }
+void manual_seed(std::uint64_t seed) { state() = {seed, 0}; }
+RandomState random_state() { return state(); }
+void set_random_state(const RandomState& new_state) { state() = new_state; }
 
 DistTensor rand(const Shape& shape, const Mesh& mesh, const Placements& placements, const TensorOptions& options) {
   if (!is_floating_point(options.dtype)) fail("rand: it makes floats, not ", options.dtype, "; use randint");

@@ -10,6 +10,7 @@ namespace meshgrad {
 using internal::fail;
 
 constinit internal::DryJob internal::dry_job;
+constinit int internal::dry_runs_started = 0;
 
 DryRun::DryRun(int world_size, int rank) {
   constexpr int kMostRanks = 1 << 20;
@@ -19,6 +20,7 @@ DryRun::DryRun(int world_size, int rank) {
     fail("DryRun: it plans for 1 to ", kMostRanks, " ranks, not ", world_size);
   if (rank < 0 || rank >= world_size) fail("DryRun: a job of ", world_size, " ranks has no rank ", rank);
   internal::dry_job = {world_size, rank};
+  ++internal::dry_runs_started;
 }
 
 DryRun::~DryRun() { internal::dry_job = {}; }

@@ -108,6 +108,7 @@ bool all_ranks_report(const std::string& message) {
   } catch (...) {
     message = "an exception of unknown type";
   }
+  if (internal::before_error_ends_job != nullptr) internal::before_error_ends_job();
   std::fflush(nullptr);
   if (job.size > 1 && !all_ranks_report(message)) {
     // The CUDA back end reports its deadline as an error, which needs the same history as the watchdog's.

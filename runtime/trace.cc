@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 
 #include "meshgrad/runtime/internal/call_log.h"
 #include "meshgrad/runtime/internal/communicator.h"
@@ -11,6 +12,7 @@
 #include "meshgrad/runtime/internal/trace_file.h"
 #include "meshgrad/runtime/internal/trace_recorder.h"
 #include "meshgrad/runtime/internal/trace_summary.h"
+#include "meshgrad/runtime/internal/watchdog.h"
 #include "meshgrad/runtime/runtime.h"
 
 namespace meshgrad {
@@ -56,6 +58,15 @@ struct Trace::State {
     return path.empty() ? 0 : add_to_trace_file(path, rank, recorder);
   }
 
+  void write_or_report() noexcept {
+    try {
+      if (const int error = stop_and_write(); error != 0) fail(write_error(path, error));
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "error on rank %d: %s\n", rank, error.what());
+    }
+  }
+
+  static inline State* recording = nullptr;  // valid while there is a trace_recorder
   std::string path;
   internal::TraceRecorder recorder;
   int rank = world_rank();
@@ -64,19 +75,20 @@ struct Trace::State {
 
 Trace::Trace(const std::string& path) {
   if (trace_recorder != nullptr) fail("Trace: one is already being recorded");
+  // This also waits for all ranks, which may still be writing an earlier trace to the same file.
+  internal::TraceRecorder recorder(head_start());
   const bool starts_file = !path.empty() && (internal::is_dry() || internal::host_position().index == 0);
   agree_on_success(path, starts_file ? internal::start_trace_file(path) : 0);
-  state_ = std::make_unique<State>(State{path, internal::TraceRecorder(head_start())});
+  state_ = std::make_unique<State>(
+      State{path.empty() ? path : std::filesystem::absolute(path).string(), std::move(recorder)});
   trace_recorder = &state_->recorder;
+  State::recording = state_.get();
+  internal::before_error_ends_job = [] {
+    if (trace_recorder != nullptr) State::recording->write_or_report();
+  };
 }
 
-Trace::~Trace() {
-  try {
-    if (const int error = state_->stop_and_write(); error != 0) fail(write_error(state_->path, error));
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "error on rank %d: %s\n", state_->rank, error.what());
-  }
-}
+Trace::~Trace() { state_->write_or_report(); }
 
 void Trace::finish() { agree_on_success(state_->path, state_->stop_and_write()); }
 

@@ -2,6 +2,7 @@
 #include "meshgrad/eager/internal/add_to_gradient.h"
 #include "meshgrad/eager/internal/finite_check.h"
 #include "meshgrad/eager/internal/op_node.h"
+#include "meshgrad/kernels/internal/elementwise.h"
 #include "meshgrad/reshard/internal/executor.h"
 #include "meshgrad/runtime/internal/dry_job.h"
 #include "meshgrad/runtime/internal/log.h"
@@ -113,6 +114,12 @@ DistTensor dispatch_adding(const OpCall& call, Inputs inputs, DistTensor* sum, b
   if (!adds) return dispatch_one(call, inputs);
   // Ranks may differ in who else holds the sum, but must round alike.
   if (!is_sole_owner(*sum)) *sum = make_tensor(spec_of(*sum), sum->local().clone());
+  if (checking_finite()) [[unlikely]] {
+    // The check must see the op's own term, or it would blame the op for what the sum already held.
+    adds = false;
+    kernels::binary(kernels::Binary::kAdd, sum->local(), dispatch_one(call, inputs).local(), sum->local());
+    return {};
+  }
   const TensorList moved = moved_inputs(call.type.name, *plan, inputs);
   DistTensor output = make_tensor(plan->outputs[0].move.from, sum->local());
   if (plan->is_member) run_kernel(call, *plan, pointers_to(moved), {&output, 1});

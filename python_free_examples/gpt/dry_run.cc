@@ -53,8 +53,7 @@ Forecast play_rank(const Options& options, int rank) {
     const int first = pipeline.mesh_of(layer).ranks()[0];
     if (std::ranges::count(forecast.first_ranks, first) == 0) forecast.first_ranks.push_back(first);
   }
-  const mg::pipeline::Simulation simulation = mg::pipeline::simulate(pipeline.schedule());
-  forecast.idle_share = static_cast<double>(simulation.idle) / static_cast<double>(simulation.idle + simulation.busy);
+  forecast.idle_share = pipeline.idle_share();
   std::ostringstream title;
   title << "Dry run of " << trainer.parameter_count() << " parameters, mesh " << trainer.mesh() << ", " << options.dtype
         << " on " << options.device;

@@ -112,6 +112,7 @@ Options parse_options(int argc, char** argv) {
   o.sample = absl::GetFlag(FLAGS_sample) ? count("sample", *absl::GetFlag(FLAGS_sample), 0) : -1;
 
   o.trace = absl::GetFlag(FLAGS_trace);
+  if (!o.trace.empty() && o.trace == o.metrics) throw mg::Error("--trace and --metrics need different files");
   o.dry_run = absl::GetFlag(FLAGS_dry_run);
   read_saving_flags(o);
 

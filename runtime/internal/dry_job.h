@@ -16,6 +16,7 @@ struct DryJob {
 };
 
 extern constinit DryJob dry_job;
+extern constinit int dry_runs_started;
 
 inline bool is_dry() { return dry_job.size != 0; }
 

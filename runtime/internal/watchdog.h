@@ -31,6 +31,9 @@ Pending with_deadline(Pending work, const CallRecord& call);
 // Ends the job, inside a Waiting, because that world rank has turned out to be making another call.
 [[noreturn]] void end_job_over_mismatch(int other_rank);
 
+// If set, it is called when an uncaught exception is about to end the job. It must not communicate.
+inline constinit void (*before_error_ends_job)() = nullptr;
+
 // Prints an error that only this rank may know of, with its last calls.
 void report_with_calls(const std::string& message);
 

@@ -59,6 +59,17 @@ TEST(DryRun, PlaysAnyRankOfAHugeJobAndThenEnds) {
   EXPECT_EQ(world_size(), ranks);
 }
 
+TEST(DryRun, LeavesTheRandomStateAlone) {
+  manual_seed(5);
+  {
+    const DryRun dry_run(2);
+    rand({3}, line());
+    EXPECT_EQ(random_state().seed, 5);
+    EXPECT_EQ(random_state().draws, 1);
+  }
+  EXPECT_EQ(random_state().draws, 0);
+}
+
 TEST(DryRun, ItsTensorsAreRefusedAfterIt) {
   DistTensor whole;
   DistTensor split;

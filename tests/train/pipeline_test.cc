@@ -61,6 +61,14 @@ TEST(Stages, ShareOutCostsWhenTheyAreGiven) {
   EXPECT_ERROR(stages_of(1, {1, NAN}, 2), "finite");
 }
 
+TEST(Stages, IdleLongerWhenTheirCostsDiffer) {
+  const DryRun two_ranks(2);
+  const Mesh mesh({{"pp", 2}});
+  EXPECT_DOUBLE_EQ(Pipeline(mesh, 4, {.chunks = 2, .microbatches = 4}).idle_share(), 1.0 / 9);
+  // The second stage works for 4 * 27 units, after the first forward and before the last backward of the first.
+  EXPECT_DOUBLE_EQ(Pipeline(mesh, 2, {.microbatches = 4, .layer_costs = {1, 9}}).idle_share(), 1 - 120.0 / (2 * 111));
+}
+
 constexpr int kLayers = 5;
 
 // Layers that pass two floats and an integer mask, and cut and rejoin a list. The last one uses the second float only

@@ -55,6 +55,14 @@ TEST(Profiling, ADryRunPlansAThousandRanksInLittleMemory) {
   EXPECT_FALSE(std::filesystem::exists(scratch.path("out")));
 }
 
+TEST(Profiling, ATraceOutlastsAnError) {
+  const Scratch scratch;
+  const Job job = train_gpt(1, "--layers=1 --lr=1e30 --warmup=0 --metrics= --trace=" + quoted(scratch.path("trace")),
+                            "MESHGRAD_CHECK_FINITE=1");
+  EXPECT_EQ(job.status, 1);
+  EXPECT_NE(json::parse(read_file(scratch.path("trace"))).dump().find("step 1"), std::string::npos);
+}
+
 TEST(Profiling, ATraceHasEveryRanksActionsAndChangesNoResult) {
   const Scratch scratch;
   const Job job = train_gpt(

@@ -6,6 +6,7 @@
 #include "meshgrad/dist_tensor/internal/mesh_data.h"
 #include "meshgrad/eager/ops/arithmetic.h"
 #include "meshgrad/runtime/internal/log.h"
+#include "meshgrad/train/pipeline/internal/idle_share.h"
 #include "meshgrad/train/pipeline/internal/layer_split.h"
 #include "meshgrad/train/pipeline/internal/stage_runner.h"
 
@@ -40,7 +41,7 @@ std::vector<Rows> split_rows(std::int64_t rows, int microbatches) {
 }
 
 Pipeline::Pipeline(const Mesh& mesh, int layers, const PipelineOptions& options)
-    : layers_(layers), stage_meshes_(stages_of(mesh, options.axis)) {
+    : layers_(layers), stage_meshes_(stages_of(mesh, options.axis)), layer_costs_(options.layer_costs) {
   const auto stages = static_cast<int>(stage_meshes_.size());
   if (layers < stages)
     fail("a pipeline of ", stages, " stages needs at least as many layers, but has ", layers, "; use at most ", layers,
@@ -63,6 +64,15 @@ void Pipeline::set_schedule(Schedule schedule) {
   MESHGRAD_VLOG(1, "pipeline schedule, idle for ", simulation.idle, " units and busy for ", simulation.busy, ":\n",
                 schedule);
   schedule_ = std::move(schedule);
+}
+
+double Pipeline::idle_share() const {
+  std::vector<double> chunk_costs(first_layers_.size() - 1);
+  for (std::size_t chunk = 0; chunk < chunk_costs.size(); ++chunk) {
+    for (int layer = first_layers_[chunk]; layer < first_layers_[chunk + 1]; ++layer)
+      chunk_costs[chunk] += layer_costs_.empty() ? 1 : layer_costs_[layer];
+  }
+  return internal::idle_share(schedule_, chunk_costs);
 }
 
 const Mesh& Pipeline::mesh_of(int layer) const {

@@ -51,6 +51,9 @@ class Pipeline {
   const Mesh& last_mesh() const { return stage_meshes_.back(); }
 
   const Schedule& schedule() const { return schedule_; }
+  // The share of the stages' time that they would spend waiting, if a layer's forward took as long as its cost, its
+  // backward twice that, and transfers no time. Without `layer_costs`, all layers cost the same.
+  double idle_share() const;
   // Replaces it with one of the caller's own, for the same stages and chunks. It is checked first.
   void set_schedule(Schedule schedule);
 
@@ -66,6 +69,7 @@ class Pipeline {
   int layers_;
   std::vector<Mesh> stage_meshes_;
   std::vector<int> first_layers_;  // of each chunk, and then `layers_`
+  std::vector<double> layer_costs_;
   Schedule schedule_;
 };
 

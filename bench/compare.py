@@ -38,6 +38,7 @@ THREADS_TARGET = 1.7
 MOVES = ("s0_r", "s0_s1", "p_r", "p_s0")
 PEAK_PRODUCT = (1024, 256, 1024)
 WARM_UPS = 2
+SECONDS_FOR_A_RUN = 180
 
 Seconds = dict[str, float]
 # Workloads that one process times together: their ranks, and each one's target.
@@ -54,10 +55,14 @@ def groups() -> Iterator[Group]:
 
 def output_of(command: list[str], threads: int = 1) -> str:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return done.stdout
+    # Unlike subprocess's own limit, this one lets the launcher end its ranks.
+    limited = ["timeout", "--kill-after=40", str(SECONDS_FOR_A_RUN), *command]
+    for _ in range(2):
+        done = subprocess.run(limited, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode == 0:
+            return done.stdout
+        print(f"{' '.join(command)} ended with status {done.returncode}:\n{done.stderr}", file=sys.stderr)
+    sys.exit("It failed twice, so the benchmark stops.")
 
 
 def times_from(command: list[str]) -> Seconds:

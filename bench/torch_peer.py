@@ -235,7 +235,9 @@ def main() -> None:
             seconds = median_seconds(build(), repeats, on_gpu) / units
             if dist.get_rank() == 0:
                 print(json.dumps({"name": name, "ranks": mesh.size(), "seconds": seconds}), flush=True)
-    dist.destroy_process_group()
+    # Tearing down Gloo's group sometimes hangs after FSDP.
+    dist.barrier()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -22,12 +22,13 @@ T combined(T a, T b) {
 }
 
 template <ReduceOp kOp, class T>
-void combine_as(std::span<const std::byte* const> arrays, T* __restrict out, std::int64_t count) {
+void combine_as(std::span<const std::byte* const> arrays, T* out, std::int64_t count) {
   using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
   const auto array = [&](std::size_t i) { return reinterpret_cast<const T*>(arrays[i]); };
   const T* const last = array(arrays.size() - 1);
   if (arrays.size() == 2) {
     const T* const first = array(0);
+#pragma omp simd
     for (std::int64_t i = 0; i < count; ++i) out[i] = T(combined<kOp, Wide>(first[i], last[i]));
     return;
   }
@@ -40,6 +41,7 @@ void combine_as(std::span<const std::byte* const> arrays, T* __restrict out, std
       const T* const next = array(k) + start;
       for (std::int64_t i = 0; i < run; ++i) partial[i] = combined<kOp, Wide>(partial[i], next[i]);
     }
+#pragma omp simd
     for (std::int64_t i = 0; i < run; ++i) out[start + i] = T(combined<kOp, Wide>(partial[i], last[start + i]));
   }
 }

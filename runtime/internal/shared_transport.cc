@@ -1,8 +1,11 @@
-// A collective goes in rounds. In each, every member writes its own slot, meets the others, and reads theirs. Slots are
-// small enough to stay in the cache, and there are two each, so that one meeting a round is enough.
+// A collective goes in rounds. In each, every member writes its own slot, meets the others, and reads theirs. There are
+// two slots each, so that one meeting a round is enough.
 #include "meshgrad/runtime/internal/shared_transport.h"
 
 #include <sched.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -45,6 +48,20 @@ struct Bytes {
     if (size > 0 && source != data) std::memcpy(data, source, size);
   }
   void write_to(std::byte* target) const { Bytes{target, size}.read_from(data); }
+  // The same into a slot. Long runs go past the cache: cores that share none read main memory twice as fast as they
+  // read each other's caches, and those that do share one lose less than that.
+  void post_to(std::byte* slot) const {
+    std::int64_t done = 0;
+#ifdef __SSE2__
+    if (size >= kSlotBytes / 4) {
+      for (; done + 16 <= size; done += 16)
+        _mm_stream_si128(reinterpret_cast<__m128i*>(slot + done),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(data + done)));
+      _mm_sfence();
+    }
+#endif
+    piece(done, size).write_to(slot + done);
+  }
 
   std::byte* data;
   std::int64_t size;
@@ -93,13 +110,15 @@ class SharedTransport final : public Transport {
     const std::int64_t step = whole ? kSlotBytes : section_ * size_;
     for (std::int64_t first = 0; first < in.nbytes(); first += step) {
       const Bytes result = bytes_of(out).piece(first, step);
-      bytes_of(in).piece(first, step).write_to(outbox());
+      const Bytes own = bytes_of(in).piece(first, step);
+      own.post_to(outbox());
       meet();
       if (whole) {
-        reduce(0, nullptr, result, in.dtype(), op);
+        reduce(0, own.data, result, in.dtype(), op);
         continue;
       }
-      reduce(index_ * section_, nullptr, {outbox(), result.piece(index_ * section_, section_).size}, in.dtype(), op);
+      reduce(index_ * section_, own.piece(index_ * section_, section_).data,
+             {outbox(), result.piece(index_ * section_, section_).size}, in.dtype(), op);
       meet();
       for (int member = 0; member < size_; ++member) result.piece(member * section_, section_).read_from(inbox(member));
     }
@@ -112,7 +131,7 @@ class SharedTransport final : public Transport {
     const std::int64_t longest = std::ranges::max(counts) * element_size(in.dtype());
     for (std::int64_t first = 0; first < longest; first += kSlotBytes) {
       const Bytes own = bytes_of(in).piece(first, kSlotBytes);
-      own.write_to(outbox());
+      own.post_to(outbox());
       own.write_to(parts[index_].piece(first, kSlotBytes).data);
       meet();
       for_others([&](int member) { parts[member].piece(first, kSlotBytes).read_from(inbox(member)); });
@@ -179,17 +198,17 @@ class SharedTransport final : public Transport {
     for (const Bytes& part : parts) longest = std::max(longest, part.size);
     bool has_more = true;
     for (std::int64_t first = 0; has_more; first += section_) {
-      for_others([&](int member) { parts[member].piece(first, section_).write_to(outbox() + member * section_); });
+      for_others([&](int member) { parts[member].piece(first, section_).post_to(outbox() + member * section_); });
       has_more = meet(first + section_ < longest);
       receive(first);
     }
   }
 
-  // Reduces what lies at `offset` in the inboxes, with `own` in place of this member's if it is given.
+  // Reduces what lies at `offset` in the inboxes, with `own` in place of this member's.
   void reduce(std::int64_t offset, const std::byte* own, Bytes result, DType dtype, ReduceOp op) const {
     SmallVector<const std::byte*, 8> arrays;
     for (int member = 0; member < size_; ++member) {
-      arrays.push_back(member == index_ && own != nullptr ? own : inbox(member) + offset);
+      arrays.push_back(member == index_ ? own : inbox(member) + offset);
     }
     combine(arrays, result.data, result.size / element_size(dtype), dtype, op);
   }

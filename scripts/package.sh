@@ -59,10 +59,20 @@ add_libraries() {
   done >"$notices/packages.txt"
 }
 
+# A user's compiler may bring an older C++ library than meshgrad needs, so programs are linked against the archive's.
+offer_cpp_library() {
+  ln -s libstdc++.so.6 "$stage/lib/libstdc++.so"
+  cat >>"$stage/lib/cmake/meshgrad/meshgradConfig.cmake" <<'END'
+get_filename_component(_meshgrad_lib "${CMAKE_CURRENT_LIST_DIR}/../.." ABSOLUTE)
+set_property(TARGET meshgrad::meshgrad APPEND PROPERTY INTERFACE_LINK_DIRECTORIES "${_meshgrad_lib}")
+END
+}
+
 rm -rf "$build/package" "$build"/meshgrad-*.tar.xz
 add_own_files
 add_open_mpi
 add_libraries
+offer_cpp_library
 install "$root"/scripts/package/{mpirun,check_gpu} "$stage/bin/"
 (cd "$build/package" && cmake -E tar cJf "$build/$name.tar.xz" "$name")
 rm -rf "$build/package"

@@ -48,8 +48,8 @@ struct Bytes {
     if (size > 0 && source != data) std::memcpy(data, source, size);
   }
   void write_to(std::byte* target) const { Bytes{target, size}.read_from(data); }
-  // The same into a slot. Long runs go past the cache: cores that share none read main memory twice as fast as they
-  // read each other's caches, and those that do share one lose less than that.
+  // The same into a slot. Long runs go past the cache: cores that share none read main memory faster than they
+  // read each other's caches, so the worst case improves, at some cost to cores that do share one.
   void post_to(std::byte* slot) const {
     std::int64_t done = 0;
 #ifdef __SSE2__

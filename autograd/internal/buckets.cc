@@ -126,7 +126,8 @@ void GradientBuckets::add(Leaf& leaf, DistTensor grad) {
   // The leaf's layout, but still pending along the axes where the leaf is replicated.
   const SpecRef pending = keeping_partial(*spec, grad.spec(), may_wait);
 
-  // This is never deferred: keeping the whole gradient would take the memory that sharding the leaf was meant to save.
+  // The first case, ZeRO-3. It is never deferred: keeping the whole gradient would take the memory that sharding the
+  // leaf was meant to save.
   if (const AxisSet axes = may_wait == 0 ? 0 : scatter_axes(*spec, grad.spec()); axes != 0) {
     Placements placements = pending->placements();
     for (int axis = 0; axis < std::ssize(placements); ++axis) {
@@ -137,7 +138,8 @@ void GradientBuckets::add(Leaf& leaf, DistTensor grad) {
   }
 
   grad = conform(std::move(grad), *pending, kCause);
-  // What the leaf can take: pending along its flat bucket's axis at most.
+  // The leaf can take a sum that is still pending only along the axes of its flat bucket, if it has one. Any other
+  // pending axis needs an all-reduce: in a later pass under DeferGradReduction, and otherwise in a bucket now.
   const SpecRef accepted = keeping_partial(*spec, *pending, leaf.pending_axes());
   const AxisSet to_all_reduce = partial_axes(*pending) & ~partial_axes(*accepted);
   if (to_all_reduce != 0 && modes.defer_reduction) {
@@ -146,8 +148,8 @@ void GradientBuckets::add(Leaf& leaf, DistTensor grad) {
   }
   if (to_all_reduce != 0) return enqueue({&leaf, std::move(grad), accepted}, to_all_reduce, Route::kToAll);
 
-  // Clipping writes to a leaf's gradient, so it needs memory of its own: the gradient of a + b, for one, is the same
-  // tensor for both. A pending sum gets its own memory when its flat bucket is packed.
+  // Nothing is left to reduce here. Clipping writes to a leaf's gradient, so it needs memory of its own: the gradient
+  // of a + b, for one, is the same tensor for both. A pending sum gets its own memory when its flat bucket is packed.
   const auto is_shared = [&] { return !is_sole_owner(grad) || (grad.requires_grad() && !modes.grad); };
   if (partial_axes(*pending) == 0 && is_shared())
     grad = attached(make_tensor(pending, grad.local().clone()), modes.grad ? edge_of(grad) : Edge());

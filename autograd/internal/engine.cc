@@ -133,6 +133,14 @@ class Engine final : public InputSums {
     return is_summed && !modes.grad ? accumulation_dtype(own) : own;
   }
 
+  // The memory in which a kernel may put its term of an input's gradient, so that the term needs no tensor of its own.
+  // Take a weight that two micro-batches use:
+  //
+  //   The first term                      gets no place: the op allocates it, and it becomes the sum
+  //   The same, in a flat bucket          is written to the weight's place in that bucket
+  //   The second, laid out like the sum   is added to the sum
+  //
+  // Any other term gets no place, and `add_term` adds it afterwards.
   Place open(int input, const Spec& term) override {
     const Edge& edge = destination(processed_->edges[input], term.dtype());
     if (modes.grad || !is_wanted(edge)) return {};

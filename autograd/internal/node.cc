@@ -9,7 +9,7 @@ namespace meshgrad::internal {
 namespace {
 
 constinit std::uint64_t last_sequence = 0;
-// The nodes that the outermost running destructor has still to drop.
+// The nodes that are waiting to be dropped by the outermost running ~Node, or null if none is running.
 constinit SmallVector<Ref<Node>, 8>* doomed = nullptr;
 
 }  // namespace
@@ -34,6 +34,13 @@ DistTensor now_or_later(InputSums* sums, int input, std::function<DistTensor()> 
 
 Node::Node() : sequence(++last_sequence) {}
 
+// A node owns the nodes of its inputs, so plain destructors would recurse once for each op, and a long tape would
+// overflow the stack. Instead a destructor puts its inputs' nodes on the list `doomed`, and only the outermost one
+// drops what is on that list. For the tape c -> b -> a:
+//
+//   ~c is outermost   makes the list, puts b on it, and starts to drop
+//   ~b is nested      puts a on the list, and returns
+//   ~a is nested      has no inputs; the list is now empty, and ~c returns
 Node::~Node() {
   const auto hand_over = [this] {
     for (Edge& edge : edges) {

@@ -105,6 +105,9 @@ DType result_type(const DistTensor& a, Scalar b) {
   return is_floating_point(b.dtype()) ? DType::kFloat32 : DType::kInt64;
 }
 
+// "Settled" means that no sum over ranks is still pending: {dp:S0, tp:P} becomes {dp:S0, tp:R} by one all-reduce, and
+// a tensor with no Partial axis is returned as it is. For example, `var` reads x once for the mean and once to subtract
+// it. Given a Partial x, each of those steps would reduce x for itself, so `var` settles it first.
 DistTensor settled(std::string_view op, const DistTensor& x) {
   return reshard_input(op, x, *without_partial(x.spec()));
 }

@@ -75,6 +75,11 @@ DenseTensor pack(Held shard, std::span<const Box> parts) {
   return flat;
 }
 
+// A collective delivers each rank's part as one flat run, one after another, and the "landing" is the memory that it
+// writes to. Take an all-gather of a [4, 6] tensor from two ranks:
+//
+//   Split by rows      the parts are rows 0-1 and 2-3, which is their order in the result, so they land in it directly
+//   Split by columns   each row needs 3 elements of each part, so they land in a buffer, and `unpack` copies them over
 DenseTensor landing_for(Held shard, std::span<const Box> parts) {
   std::optional<DenseTensor> view = as_view(shard, parts);
   return view ? *std::move(view) : new_buffer(shard, parts);

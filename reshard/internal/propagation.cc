@@ -63,6 +63,8 @@ double bytes_of(const Facts::Tensor& tensor) {
   return static_cast<double>(std::max<std::int64_t>(1, tensor.shape.numel()) * element_size(tensor.dtype));
 }
 
+// Picks an op's placements one mesh axis at a time: `cost` prices each alternative for the next axis, and `take`
+// records the one that was chosen.
 class Chooser {
  public:
   Chooser(const Rule& rule, Specs in, bool keep_partial)
@@ -105,10 +107,13 @@ class Chooser {
   int size_of(int axis) const { return in_[0].mesh().axes()[axis].size; }
   Placement given(int input) const { return in_[input].placements()[axis()]; }
 
-  // An op only follows layouts that its inputs already have. Take matmul(a, b) with a split by rows and b replicated.
-  // Splitting the rows is wanted, since a is split so. Splitting b's columns is not: slicing b would cost nothing now,
-  // but it would give a result in a layout that nobody asked for. Replicating both is always possible, and is priced
-  // with the gather of a.
+  // An op only follows layouts that its inputs already have. There are three kinds of alternative, and for matmul(a, b)
+  // with a split by rows and b replicated they fare like this:
+  //
+  //   Replicate all inputs   always wanted; here it is priced with the gather of a
+  //   Split a factor         wanted if some input is already split so. The rows are. b's columns are not: slicing b
+  //                          would cost nothing now, but give a result in a layout that nobody asked for
+  //   Pass a pending sum     wanted only under KeepPartial, and if such an input is already Partial; here neither is
   bool is_wanted(const Alternative& alternative) const {
     const auto all_replicate = [](const Placements& p) { return std::ranges::all_of(p, &Placement::is_replicate); };
     const auto takes_as_given = [&](bool (Placement::*is_kind)() const) {
@@ -126,6 +131,9 @@ class Chooser {
     return keep_partial_ && takes_as_given(&Placement::is_partial);
   }
 
+  // Dims of one factor may differ in size, as in a reshape of [12] to [3, 4]. The factor can be split only if each rank
+  // gets the same fraction of every such dim. Three ranks get 4 of 12 and 1 of 3, which match. Two ranks get 6 and 6 of
+  // 12, but 2 and 1 of 3, which do not.
   bool splits_alike(int factor) const {
     if (factor == Rule::kWhole || std::ranges::count(facts_.exchanged, factor) > 0) return true;
     std::vector<int> cuts;
@@ -148,6 +156,7 @@ class Chooser {
     return true;
   }
 
+  // A tensor cannot be a pending sum along one axis and a pending max along another, since their order would matter.
   static bool mixes_reductions(const Placements& next, const std::vector<Placements>& so_far) {
     for (std::size_t i = 0; i < next.size(); ++i) {
       const auto differs = [&](Placement earlier) { return earlier.is_partial() && earlier != next[i]; };

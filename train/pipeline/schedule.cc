@@ -40,6 +40,7 @@ Actions alternate(const Actions& forwards, const Actions& backwards, int warmup)
   return actions;
 }
 
+// All forwards, then all backwards. With one chunk and m = 3, every stage runs F0 F1 F2 B0 B1 B2, by micro-batch.
 Actions gpipe(int stage, int p, int v, int m) {
   return alternate(in_rounds(false, stage, p, v, m, m), in_rounds(true, stage, p, v, m, m), m * v);
 }
@@ -112,6 +113,7 @@ Actions v_shape(int stage, int p, int m) {
   return actions;
 }
 
+// What one stage computes, in order. Each kind's function above has a worked example.
 Actions actions_of(ScheduleKind kind, int stage, int p, int v, int m) {
   switch (kind) {
     case ScheduleKind::kGPipe:

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpt_sizes import HOST_MODELS
-from jobs import pretty, step_seconds, times_from
+from jobs import TUNABLES, pretty, step_seconds, times_from
 
 TEST_HOSTS = str(Path(__file__).resolve().parent.parent / "scripts" / "test_hosts.sh")
 STEPS = 5
-# With these glibc keeps its pages, which is PyTorch's best setting.
-TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000"
 
 
 class Workload(NamedTuple):

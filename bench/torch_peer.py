@@ -16,7 +16,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from gpt_sizes import GPU_MODEL, MODELS
+from gpt_sizes import GPU_MODEL, MODELS, timed_steps
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -81,11 +81,15 @@ def gpt(size: str, layout: str, mesh: DeviceMesh) -> Step:
         plan = {n: ColwiseParallel() for n in ("q", "k", "v", "up")} | {n: RowwiseParallel() for n in ("out", "down")}
         for block in blocks:
             parallelize_module(block, mesh, plan)
+    if layout == "bf16_compiled":
+        model.compile()
     kinds = [[p for p in model.parameters() if isinstance(p, DTensor) == sharded] for sharded in (False, True)]
     optimizer = torch.optim.AdamW([{"params": k} for k in kinds if k], lr=1e-4, fused=True)
 
     def step() -> None:
-        lm_loss(model(ids), targets).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=layout.startswith("bf16")):
+            loss = lm_loss(model(ids), targets)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -180,8 +184,8 @@ def workloads(mesh: DeviceMesh) -> Iterator[Workload]:
             for label, side in (("1k", 16), ("1m", 512), ("16m", 2048)):
                 yield f"reshard/{move}/{label}", partial(reshard, mesh, source, target, side), 21, 1
     for size in MODELS:
-        for layout in ("single",) if mesh.size() == 1 else ("dp", "fsdp", "tp", "pp"):
-            yield f"gpt/{size}/{layout}", partial(gpt, size, layout, mesh), 3 if size == "124m" else 9, 1
+        for layout in ("single", "bf16_eager", "bf16_compiled") if mesh.size() == 1 else ("dp", "fsdp", "tp", "pp"):
+            yield f"gpt/{size}/{layout}", partial(gpt, size, layout, mesh), timed_steps(size), 1
 
 
 def median_seconds(step: Step, repeats: int, on_gpu: bool) -> float:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from between_hosts import TUNABLES
 from gpt_sizes import MODELS
-from jobs import WARM_UPS, output_of, pretty, step_seconds, times_from
+from rows import Report
+from jobs import PYTORCH_SETTINGS, WARM_UPS, output_of, pretty, step_seconds, times_from
 
 LONG_CONTEXT = {
     "model_type": "llama",
@@ -94,7 +94,7 @@ def transformers_seconds() -> float:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(EXPERTS))
         peer = [sys.executable, str(Path(__file__).with_name("experts_peer.py")), folder, str(EXPERTS_BATCH)]
-        return min(times_from(["env", f"GLIBC_TUNABLES={TUNABLES}", *peer]).values())
+        return min(times_from([*PYTORCH_SETTINGS, *peer]).values())
 
 
 def report_experts(rounds: int) -> None:
@@ -121,10 +121,9 @@ def report_schedules(rounds: int) -> None:
         print(f"{plain / seconds:.2f}×", flush=True)
 
 
-# Each takes the count of rounds.
-REPORTS: dict[str, Callable[[int], None]] = {
-    "context/ring": lambda rounds: report_context("ring", rounds),
-    "context/all_to_all": lambda rounds: report_context("all_to_all", rounds),
-    "experts/step": report_experts,
-    "schedules/small": report_schedules,
-}
+REPORTS = [
+    Report("context/ring", lambda rounds: report_context("ring", rounds)),
+    Report("context/all_to_all", lambda rounds: report_context("all_to_all", rounds)),
+    Report("experts/step", report_experts),
+    Report("schedules/small", report_schedules),
+]

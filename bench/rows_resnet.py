@@ -5,15 +5,15 @@ import statistics
 import sys
 from pathlib import Path
 
-from between_hosts import TUNABLES
-from jobs import output_of, pretty
+from jobs import PYTORCH_SETTINGS, output_of, pretty
+from rows import Report
 
 NAME = "resnet/50"
 TARGET = 1.15
 
 
 def report(rounds: int) -> None:
-    peer = ["env", f"GLIBC_TUNABLES={TUNABLES}", sys.executable, "-B", str(Path(__file__).with_name("torch_resnet.py"))]
+    peer = [*PYTORCH_SETTINGS, sys.executable, "-B", str(Path(__file__).with_name("torch_resnet.py"))]
     turns = [[json.loads(output_of(command)) for command in (["bench_resnet"], peer)] for _ in range(rounds)]
     ours, theirs = (
         {key: statistics.median(run[key] for run in side) for key in ("seconds", "bytes")}
@@ -26,3 +26,6 @@ def report(rounds: int) -> None:
     cells.append(f"{TARGET:g}× in no more memory" + ("" if is_met else ", short"))
     cells += [f"{side['bytes'] / 1e6:.0f} MB" for side in (ours, theirs)]
     print(f"| {' | '.join(cells)} |", flush=True)
+
+
+REPORTS = [Report(NAME, report)]

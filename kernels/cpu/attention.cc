@@ -18,10 +18,12 @@ class Forward {
         out_(out),
         statistics_(statistics),
         packs_(schedule.packs_keys),
+        multiply_(a_.q.tensor.dtype(), packs_),
         tiles_(a_, schedule, arena),
-        k_buffer_(arena.take(is_narrow(a_.k.tensor.dtype()) ? rows_held(schedule) : 0, a_.k.size())),
-        v_buffer_(arena.take(rows_held(schedule), a_.v.size())),
-        k_transposed_(arena, packs_ ? schedule.most_keys : 0, a_.k.size()),
+        k_buffer_(arena.take(packs_ ? 0 : kTileKeys, a_.k.size())),
+        v_buffer_(arena.take(packs_ ? multiply_.words(schedule.most_keys) : kTileKeys, a_.v.size())),
+        k_transposed_(arena, packs_ ? schedule.most_keys : 0, multiply_.words(a_.k.size())),
+        pairs_(arena.take(multiply_.in_pairs() ? kTileQueries : 0, kTileKeys / 2)),
         q_buffer_(arena.take(kTileQueries, a_.q.size())),
         sums_(arena.take(kTileQueries, a_.v.size())) {}
 
@@ -29,19 +31,15 @@ class Forward {
     if (packs_) {
       upcoming_ = {prefetcher(a_.k, next.keys()), prefetcher(a_.v, next.keys()), prefetcher(a_.q, next.first_queries()),
                    prefetcher(out_, next.first_queries())};
-      k_transposed_.fill(readable(a_.k, task.keys(), k_buffer_), task.block.keys.size());
-      pack(a_.v, task.keys(), v_buffer_);
+      k_transposed_.fill(stored(a_.k, task.keys()), multiply_.along_rows());
+      pack(a_.v, task.keys(), v_buffer_, multiply_.down_columns());
     }
     tiles_.for_each_span(task, [&](const Span& queries) { attend(task, queries); });
   }
 
  private:
-  static std::int64_t rows_held(const Schedule& schedule) {
-    return schedule.packs_keys ? schedule.most_keys : kTileKeys;
-  }
-
   void attend(const Task& task, const Span& queries) {
-    const Rows<T> q = pack(a_.q, queries, q_buffer_);
+    const Rows<T> q = pack(a_.q, queries, q_buffer_, multiply_.along_rows());
     T maxima[kTileQueries];
     T totals[kTileQueries] = {};
     T factors[kTileQueries] = {};
@@ -50,8 +48,8 @@ class Forward {
     tiles_.for_each_tile(task.block, queries, [&](const ScoreTile<T>& tile, std::int64_t key) {
       const Span keys{queries.batch, task.key_head, task.block.keys.first + key, tile.keys};
       if (packs_) {
-        multiply<T>({queries.count, a_.q.size(), padded(tile.keys), q, false, k_transposed_.tile(key), tile.scores},
-                    upcoming_);
+        multiply_({queries.count, a_.q.size(), padded(tile.keys), q, false, k_transposed_.tile(key), tile.scores},
+                  upcoming_);
       } else {
         multiply_by_dots<T>(
             {queries.count, a_.q.size(), tile.keys, q, false, readable(a_.k, keys, k_buffer_), tile.scores});
@@ -59,8 +57,9 @@ class Forward {
       exponentiate_scores(tile, maxima, totals, factors);
       tiles_.drop(queries, keys.first, tile.keys, tile.scores);
       if (earlier.data != nullptr) scale_rows<T>(queries.count, a_.v.size(), sums_, factors, sums_);
-      const Rows<T> v = packs_ ? v_buffer_.from(key) : readable(a_.v, keys, v_buffer_);
-      multiply<T>({queries.count, tile.keys, a_.v.size(), tile.scores, false, v, sums_, earlier}, upcoming_);
+      const Rows<T> v = packs_ ? v_buffer_.from(multiply_.words(key)) : readable(a_.v, keys, v_buffer_);
+      const Rows<T> weights = multiply_.operand(tile.scores, queries.count, tile.keys, Pairing::kInRows, pairs_);
+      multiply_({queries.count, tile.keys, a_.v.size(), weights, false, v, sums_, earlier}, upcoming_);
       earlier = sums_;
     });
     if (earlier.data == nullptr) std::fill_n(sums_.data, queries.count * sums_.stride, T(0));
@@ -84,10 +83,12 @@ class Forward {
   const Heads& out_;
   const Statistics& statistics_;
   bool packs_;
+  Multiplier<T> multiply_;
   Tiles<T> tiles_;
   Rows<T> k_buffer_;
   Rows<T> v_buffer_;
   Transposed<T> k_transposed_;
+  Rows<T> pairs_;
   Rows<T> q_buffer_;
   Rows<T> sums_;
   std::array<Prefetcher, 4> upcoming_;

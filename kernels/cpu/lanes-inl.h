@@ -41,9 +41,6 @@ using Vec = hn::Vec<Tag<T>>;
 template <class T>
 inline constexpr std::int64_t kLanes = hn::MaxLanes(Tag<T>());
 
-// A matrix product keeps six rows of this many vectors in registers, beside a row and an element of its operands.
-inline constexpr int kWidestTile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
-
 template <class T>
 HWY_INLINE Vec<T> splat(T value) {
   return hn::Set(Tag<T>(), value);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "meshgrad/kernels/cpu/parallel.h"
+#include "meshgrad/kernels/cpu/prefetcher.h"
 #include "meshgrad/kernels/cpu/staging.h"
 #include "meshgrad/kernels/internal/reduce.h"
 
@@ -194,6 +195,16 @@ void check_ids(const Lookup& lookup) {
   }
 }
 
+// The CPU cannot guess which entry comes next, and an entry is too short for its own prefetching to get going.
+constexpr std::int64_t kRowsAhead = 2;
+
+void prefetch_entry(const Lookup& lookup, std::int64_t row) {
+  const std::int64_t columns = lookup.table.shape()[1];
+  const std::byte* entry = address_of(lookup.table, lookup.ids.data<std::int64_t>()[row] * columns);
+  const std::int64_t bytes = columns * element_size(lookup.table.dtype());
+  for (std::int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(entry + at, 0, 2);
+}
+
 template <class T>
 void embedding_layer_norm_as(const WideNorm<T>& norm, std::span<const Lookup> lookups, Out y) {
   const std::int64_t columns = norm.columns;
@@ -208,6 +219,9 @@ void embedding_layer_norm_as(const WideNorm<T>& norm, std::span<const Lookup> lo
       const auto entry = [&](std::size_t i) {
         return tables[i].read(lookups[i].ids.data<std::int64_t>()[row] * columns, columns);
       };
+      if (row + kRowsAhead < last) {
+        for (const Lookup& lookup : lookups) prefetch_entry(lookup, row + kRowsAhead);
+      }
       T* out = to.write(row * columns, columns);
       const T* sum = entry(0);
       for (std::size_t i = 1; i < lookups.size(); ++i) {

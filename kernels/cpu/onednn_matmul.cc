@@ -132,6 +132,8 @@ bool onednn_is_native(DType dtype) {
   return dtype == DType::kFloat32 || (dtype == DType::kBFloat16 && has(dnnl_cpu_isa_avx512_core_bf16));
 }
 
+bool onednn_has_amx() { return has(dnnl_cpu_isa_avx512_core_amx); }
+
 bool onednn_lacks_avx512() { return has(dnnl_cpu_isa_avx2) && !has(dnnl_cpu_isa_avx512_core); }
 
 void onednn_matmul(const Product& p, In a, In b, In bias, Out out) {

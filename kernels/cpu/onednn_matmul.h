@@ -7,6 +7,8 @@ namespace meshgrad::kernels::cpu {
 // Whether oneDNN multiplies this dtype with the CPU's own instructions for it.
 bool onednn_is_native(DType dtype);
 
+bool onednn_has_amx();
+
 // Whether oneDNN runs on AVX2 because the CPU has nothing wider.
 bool onednn_lacks_avx512();
 

@@ -1,15 +1,17 @@
 #include "meshgrad/kernels/cpu/tile_product.h"
 
+#include "meshgrad/kernels/cpu/pair_targets.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "meshgrad/kernels/cpu/tile_product.cc"
-#include "meshgrad/kernels/cpu/lanes-inl.h"
+#include "meshgrad/kernels/cpu/product_lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace meshgrad::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 // Computes kRows rows of kVectors vectors of c in registers. `at` is the place of the first vector in a row.
-template <int kRows, int kVectors, class T, class Place>
+template <bool kPairs, int kRows, int kVectors, class T, class Place>
 HWY_NOINLINE void multiply_in_registers(const TileProduct<T>& product, std::int64_t row, Place at,
                                         std::span<Prefetcher> upcoming) {
   constexpr std::int64_t kPrefetchPeriod = kRows * kVectors * kLanes<float> >= 256 ? 16 : 64;
@@ -36,7 +38,7 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct<T>& product, std::int6
     for (int r = 0; r < kRows; ++r) {
       const Vec<T> factor = splat(a[r * a_row_step]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, b_row[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPairs>(factor, b_row[v], sums[r][v]);
     }
   }
   const Rows<T> c = product.c;
@@ -46,27 +48,33 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct<T>& product, std::int6
   }
 }
 
-template <int kVectors, class T, class Place>
+template <bool kPairs, int kVectors, class T, class Place>
 void multiply_strip(const TileProduct<T>& product, Place at, std::span<Prefetcher> upcoming) {
   std::int64_t row = 0;
   // Eight rows go as four and four, because two have too few sums to hide the latency of an addition.
   for (; product.m - row >= 6 && product.m - row != 8; row += 6)
-    multiply_in_registers<6, kVectors>(product, row, at, upcoming);
-  for (; product.m - row >= 4; row += 4) multiply_in_registers<4, kVectors>(product, row, at, upcoming);
-  for (; row < product.m; ++row) multiply_in_registers<1, kVectors>(product, row, at, upcoming);
+    multiply_in_registers<kPairs, 6, kVectors>(product, row, at, upcoming);
+  for (; product.m - row >= 4; row += 4) multiply_in_registers<kPairs, 4, kVectors>(product, row, at, upcoming);
+  for (; row < product.m; ++row) multiply_in_registers<kPairs, 1, kVectors>(product, row, at, upcoming);
 }
 
-template <class T>
+template <class T, bool kPairs = false>
 void multiply_tiles(const TileProduct<T>& product, std::span<Prefetcher> upcoming) {
   std::int64_t column = 0;
-  for (; product.n - column >= kWidestTile * kLanes<T>; column += kWidestTile * kLanes<T>) {
-    multiply_strip<kWidestTile>(product, Whole<T>{column}, upcoming);
+  for (; product.n - column >= kTileVectors * kLanes<T>; column += kTileVectors * kLanes<T>) {
+    multiply_strip<kPairs, kTileVectors>(product, Whole<T>{column}, upcoming);
   }
   for (; product.n - column >= 2 * kLanes<T>; column += 2 * kLanes<T>)
-    multiply_strip<2>(product, Whole<T>{column}, upcoming);
+    multiply_strip<kPairs, 2>(product, Whole<T>{column}, upcoming);
   for_each_vector<T>(column, product.n,
-                     [&](auto at) MESHGRAD_VECTOR_BODY { multiply_strip<1>(product, at, upcoming); });
+                     [&](auto at) MESHGRAD_VECTOR_BODY { multiply_strip<kPairs, 1>(product, at, upcoming); });
 }
+
+void multiply_tiles_of_pairs(const TileProduct<float>& product, std::span<Prefetcher> upcoming) {
+  multiply_tiles<float, true>(product, upcoming);
+}
+
+bool multiplies_pairs() { return HWY_NATIVE_DOT_BF16; }
 
 template <class T>
 void multiply_dots(const TileProduct<T>& product) {
@@ -91,6 +99,12 @@ template <class T>
 void multiply(const TileProduct<T>& product, std::span<Prefetcher> upcoming) {
   MESHGRAD_BEST_FOR(T, multiply_tiles)(product, upcoming);
 }
+
+void multiply_pairs(const TileProduct<float>& product, std::span<Prefetcher> upcoming) {
+  MESHGRAD_BEST(multiply_tiles_of_pairs)(product, upcoming);
+}
+
+bool has_instruction_for_pairs() { return MESHGRAD_BEST(multiplies_pairs)(); }
 
 template <class T>
 void multiply_by_dots(const TileProduct<T>& product) {

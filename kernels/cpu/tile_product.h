@@ -37,8 +37,13 @@ struct TileProduct {
 template <class T>
 void multiply(const TileProduct<T>& product, std::span<Prefetcher> upcoming = {});
 
-// The same where b is stored as [n, k] and a is not transposed. It takes a dot product for each element, which beats
-// transposing b only if a has very few rows.
+// The same where each element of a and of b is really a pair of bfloat16, and k counts the pairs. Any CPU can do it,
+// but it is only fast with the instruction.
+void multiply_pairs(const TileProduct<float>& product, std::span<Prefetcher> upcoming = {});
+bool has_instruction_for_pairs();
+
+// The same as `multiply` where b is stored as [n, k] and a is not transposed. It takes a dot product for each element,
+// which beats transposing b only if a has very few rows.
 template <class T>
 void multiply_by_dots(const TileProduct<T>& product);
 

@@ -1,19 +1,21 @@
 #include "meshgrad/kernels/internal/grouped_matmul.h"
 
+#include "meshgrad/kernels/cpu/bfloat16_method.h"
 #include "meshgrad/kernels/cpu/onednn_matmul.h"
 #include "meshgrad/kernels/internal/matmul.h"
 
 namespace meshgrad::kernels {
 namespace {
 
-// With AVX-512 most products go to oneDNN, which generates code for each new shape, and a group has another size in
+// With AVX-512 many products go to oneDNN, which generates code for each new shape, and a group has another size in
 // every step. Cut into a multiple of this many rows and the rest, its products soon have shapes that were seen before.
 constexpr std::int64_t kRowStep = 32;
 
 // Float32 products that do not transpose b go to sgemm, whose code serves all shapes.
 bool generates_code(In a, bool transpose_b) {
-  if (a.dtype() == DType::kFloat32 && !transpose_b) return false;
-  return a.device() == Device::kCpu && cpu::onednn_is_native(a.dtype()) && !cpu::onednn_lacks_avx512();
+  if (a.device() != Device::kCpu) return false;
+  if (a.dtype() == DType::kFloat32) return transpose_b && !cpu::onednn_lacks_avx512();
+  return a.dtype() == DType::kBFloat16 && cpu::bfloat16_method() == cpu::BFloat16Method::kOneDnn;
 }
 
 // Calls `body(group, first_row, rows, is_first_of_group)` for runs of rows, at least once for each group.

@@ -4,11 +4,33 @@
 #include <cmath>
 
 #include "kernels/fixture.h"
+#include "meshgrad/kernels/cpu/bfloat16_method.h"
 #include "meshgrad/kernels/internal/attention_blocks.h"
 #include "meshgrad/kernels/internal/rope.h"
 
 namespace meshgrad::kernels::test {
 namespace {
+
+struct Sums {
+  explicit Sums(std::size_t count) : totals(count), magnitudes(count) {}
+
+  void add_scaled(double factor, const double* x, std::int64_t count, std::int64_t at) {
+    for (std::int64_t i = 0; i < count; ++i) {
+      totals[at + i] += factor * x[i];
+      magnitudes[at + i] += std::fabs(factor * x[i]);
+    }
+  }
+
+  testing::AssertionResult are_in(const DenseTensor& tensor, double roundings) const {
+    const bool rounds_factors =
+        tensor.dtype() == DType::kBFloat16 && cpu::bfloat16_method() == cpu::BFloat16Method::kPairs;
+    return rounds_factors ? near_with_rounded_terms(tensor, totals, roundings, magnitudes)
+                          : near(tensor, totals, roundings);
+  }
+
+  Values totals;
+  Values magnitudes;
+};
 
 // The values of a Heads' tensor, and a gradient of the same layout.
 struct Operand {
@@ -20,17 +42,13 @@ struct Operand {
 
   Heads heads;
   Values x;
-  Values grad;
+  Sums grad;
 };
 
 double dot(const double* a, const double* b, std::int64_t count) {
   double sum = 0;
   for (std::int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
   return sum;
-}
-
-void add_scaled(double factor, const double* x, std::int64_t count, double* to) {
-  for (std::int64_t i = 0; i < count; ++i) to[i] += factor * x[i];
 }
 
 // Attention and its gradients, a query at a time. Like the kernel, it takes the sum that softmax's gradient subtracts
@@ -87,16 +105,17 @@ struct Expected {
       const double p = weights[j] / total;
       const double keep = kept({batch, head, position, j});
       const double ds = a.scale * p * (keep * dot(&g.x[g_at], &v.x[v_at], a.v.size()) - delta);
-      add_scaled(p * keep, &v.x[v_at], a.v.size(), &out[g_at]);
-      add_scaled(p * keep, &g.x[g_at], a.v.size(), &v.grad[v_at]);
-      add_scaled(ds, &k.x[k_at], a.q.size(), &q.grad[q_at]);
-      add_scaled(ds, &q.x[q_at], a.q.size(), &k.grad[k_at]);
+      out.add_scaled(p * keep, &v.x[v_at], a.v.size(), g_at);
+      v.grad.add_scaled(p * keep, &g.x[g_at], a.v.size(), v_at);
+      q.grad.add_scaled(ds, &k.x[k_at], a.q.size(), q_at);
+      k.grad.add_scaled(ds, &q.x[q_at], a.q.size(), k_at);
     }
   }
 
   const Attention& a;
   Operand q, k, v, g;
-  Values mask, documents, lengths, stored_out, out, lse;
+  Values mask, documents, lengths, stored_out, lse;
+  Sums out;
 };
 
 struct Case {
@@ -135,6 +154,8 @@ const Case kCases[] = {
     {2, 2, 200, 35, 1, 2, 2, true, 140, {}, 0.1, {}, 135, {}, {}, 142},
     {1, 5, 5, 6, 4, 2, 2, true, 0, {}, 0.1, {}, 0, {}, {}, {}, 3, 2},
     {2, 64, 64, 4, 1, 32, 2, true},
+    {1, 161, 161, 2, 1, 64, 64, true},
+    {1, 99, 277, 1, 1, 33, 71, true, 178, {}, 0, {}, 0, {{7, 134, 201}}},
 };
 
 Values document_ids(const Case& c) {
@@ -152,7 +173,7 @@ TEST_P(Kernels, AttentionAndItsGradients) {
       Attention a{.q = {random({c.batch, c.queries, c.heads, c.size}, dtype)},
                   .k = {random({c.batch, c.keys, c.key_heads, c.size}, dtype)},
                   .v = {random({c.batch, c.keys, c.key_heads, c.v_size}, dtype)},
-                  .scale = 0.4,
+                  .scale = c.size > 32 ? 0.125 : 0.4,
                   .causal = c.causal,
                   .query_offset = c.query_offset,
                   .dropout = c.dropout,
@@ -181,11 +202,11 @@ TEST_P(Kernels, AttentionAndItsGradients) {
       attention(a, out, statistics);
       attention_grad(a, g, out, statistics, dq, dk, dv);
       const Expected expected(a, g, out);
-      EXPECT_TRUE(near(out, expected.out, 64));
+      EXPECT_TRUE(expected.out.are_in(out, 64));
       EXPECT_TRUE(near(statistics.lse, expected.lse, 64));
-      EXPECT_TRUE(near(dq.tensor, expected.q.grad, 256));
-      EXPECT_TRUE(near(dk.tensor, expected.k.grad, 256));
-      EXPECT_TRUE(near(dv.tensor, expected.v.grad, 256));
+      EXPECT_TRUE(expected.q.grad.are_in(dq.tensor, 256));
+      EXPECT_TRUE(expected.k.grad.are_in(dk.tensor, 256));
+      EXPECT_TRUE(expected.v.grad.are_in(dv.tensor, 256));
     }
   }
 }
@@ -219,10 +240,10 @@ TEST_P(Kernels, AttentionOnPackedHeads) {
   attention(a, out, {lse});
   attention_grad(a, g, out, {lse}, {grad, 0}, {grad, 1}, {grad, 2});
   Expected expected(a, g, out);
-  add_scaled(1, expected.k.grad.data(), packed.numel(), expected.q.grad.data());
-  add_scaled(1, expected.v.grad.data(), packed.numel(), expected.q.grad.data());
-  EXPECT_TRUE(near(out, expected.out, 64));
-  EXPECT_TRUE(near(grad, expected.q.grad, 256));
+  expected.q.grad.add_scaled(1, expected.k.grad.totals.data(), packed.numel(), 0);
+  expected.q.grad.add_scaled(1, expected.v.grad.totals.data(), packed.numel(), 0);
+  EXPECT_TRUE(expected.out.are_in(out, 64));
+  EXPECT_TRUE(expected.q.grad.are_in(grad, 256));
 }
 
 TEST_P(Kernels, AttentionKeepsANan) {

@@ -21,14 +21,16 @@ double epsilon(DType dtype) {
   return dtype == DType::kFloat32 ? 0x1p-24 : 0x1p-53;
 }
 
-testing::AssertionResult within(const DenseTensor& tensor, const Values& expected, double relative, double absolute) {
+testing::AssertionResult within(const DenseTensor& tensor, const Values& expected, double relative, double absolute,
+                                const Values& magnitudes = {}) {
   const Values actual = values(tensor);
   if (actual.size() != expected.size()) return testing::AssertionFailure() << tensor << " has the wrong size";
   for (std::size_t i = 0; i < actual.size(); ++i) {
     const double a = actual[i];
     const double e = expected[i];
     if (a == e || (std::isnan(a) && std::isnan(e))) continue;
-    if (std::isfinite(e) && std::fabs(a - e) <= relative * std::fabs(e) + absolute) continue;
+    const double size = std::fabs(e) + (magnitudes.empty() ? 0 : magnitudes[i]);
+    if (std::isfinite(e) && std::fabs(a - e) <= relative * size + absolute) continue;
     return testing::AssertionFailure() << "element " << i << " of " << tensor << " is " << a << ", not " << e;
   }
   return testing::AssertionSuccess();
@@ -68,6 +70,12 @@ testing::AssertionResult near(const DenseTensor& tensor, const Values& expected,
   const double slack = roundings * epsilon(wide(tensor.dtype()));
   const double subnormal = tensor.dtype() == DType::kFloat16 ? 0x1p-25 : 0;
   return within(tensor, expected, epsilon(tensor.dtype()) + slack, slack * floor + subnormal);
+}
+
+testing::AssertionResult near_with_rounded_terms(const DenseTensor& tensor, const Values& expected, double roundings,
+                                                 const Values& magnitudes) {
+  const double slack = roundings * epsilon(wide(tensor.dtype()));
+  return within(tensor, expected, epsilon(tensor.dtype()) + slack, slack, magnitudes);
 }
 
 void Kernels::SetUp() {

@@ -32,6 +32,9 @@ testing::AssertionResult equals(const DenseTensor& tensor, const Values& expecte
 // Allows one rounding to the dtype, plus `roundings` of the wide type at the size of max(|expected|, floor).
 testing::AssertionResult near(const DenseTensor& tensor, const Values& expected, double roundings = 16,
                               double floor = 1);
+// The same for sums whose terms were each rounded to the dtype. `magnitudes` has the sums of their absolute values.
+testing::AssertionResult near_with_rounded_terms(const DenseTensor& tensor, const Values& expected, double roundings,
+                                                 const Values& magnitudes);
 
 struct Machine {
   int instruction_set;  // counted from the best; a test is skipped if the CPU has too few

@@ -24,9 +24,29 @@ Values expected_product(const Product& p, const Values& a, const Values& b, In b
 }
 
 TEST_P(Kernels, ProductsInEveryLayout) {
-  const Product sizes[] = {{1, 0, 3, 4},     {0, 2, 3, 4},       {1, 2, 3, 0},    {2, 3, 0, 5},    {1, 1, 1, 1},
-                           {3, 8, 5, 19},    {1, 23, 7, 117},    {1, 1, 300, 70}, {1, 2, 1030, 3}, {2, 67, 290, 131},
-                           {1, 300, 40, 77}, {1, 128, 256, 256}, {1, 40, 300, 50}};
+  const Product sizes[] = {{1, 0, 3, 4},
+                           {0, 2, 3, 4},
+                           {1, 2, 3, 0},
+                           {2, 3, 0, 5},
+                           {1, 1, 1, 1},
+                           {3, 8, 5, 19},
+                           {1, 23, 7, 117},
+                           {1, 1, 300, 70},
+                           {1, 2, 1030, 3},
+                           {2, 67, 290, 131},
+                           {1, 300, 40, 77},
+                           {1, 128, 256, 256},
+                           {1, 40, 300, 50},
+                           // Thin ones, with and without a last group of rows.
+                           {2, 1, 77, 131},
+                           {1, 4, 64, 96},
+                           {1, 5, 131, 45},
+                           {1, 8, 33, 70},
+                           // Several passes over an odd depth, blocks of rows, and runs of panels.
+                           {1, 14, 1601, 70},
+                           {1, 13, 801, 1100},
+                           {1, 531, 9, 65},
+                           {1, 9, 35, 4200}};
   for (Product p : sizes) {
     for (const DType dtype : kFloats) {
       const DenseTensor a = random({p.batch, p.m, p.k}, dtype);
@@ -48,6 +68,29 @@ TEST_P(Kernels, ProductsInEveryLayout) {
         again.adds = true;
         matmul(again, a, b, bias, out);
         EXPECT_TRUE(near(out, doubled, 8, p.k + 1)) << "adding, k " << p.k << " layout " << layout;
+      }
+    }
+  }
+}
+
+// Under autocast, a weight's gradient is float32, and further micro-batches add to it.
+TEST_P(Kernels, NarrowProductsAddToFloat32) {
+  for (Product p : {Product{1, 3, 40, 37}, Product{1, 70, 803, 131}, Product{2, 128, 64, 128}}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      const DenseTensor a = random({p.batch, p.m, p.k}, dtype);
+      const DenseTensor b = random({p.batch, p.k, p.n}, dtype);
+      for (int layout = 0; layout < 4; ++layout) {
+        p.transpose_a = layout / 2 == 1;
+        p.transpose_b = layout % 2 == 1;
+        p.adds = false;
+        const DenseTensor out = blank({p.batch, p.m, p.n}, DType::kFloat32);
+        matmul(p, a, b, {}, out);
+        Values expected = expected_product(p, values(a), values(b), {}, values(out));
+        EXPECT_TRUE(near(out, expected, 4, p.k + 1)) << "k " << p.k << " layout " << layout;
+        for (double& value : expected) value *= 2;
+        p.adds = true;
+        matmul(p, a, b, {}, out);
+        EXPECT_TRUE(near(out, expected, 8, p.k + 1)) << "adding, k " << p.k << " layout " << layout;
       }
     }
   }

@@ -173,8 +173,9 @@ void GradientBuckets::enqueue(Member member, AxisSet axes, Route route) {
   const auto takes_it = [&](const Bucket& open) { return open.kind == kind && open.route == route; };
   // A gradient that fills a bucket by itself is reduced where it lies. So is any large one on the CPU, for which a copy
   // costs more than a call.
-  const bool alone =
-      bytes >= capacity || (route == Route::kToAll && spec.device() == Device::kCpu && bytes >= kLargeOnCpu);
+  const bool is_large = route == Route::kToAll ? spec.device() == Device::kCpu && bytes >= kLargeOnCpu
+                                               : ShardBundle::goes_alone(*member.reduced, axes);
+  const bool alone = bytes >= capacity || is_large;
   auto bucket = alone ? open_.end() : std::ranges::find_if(open_, takes_it);
   if (bucket == open_.end()) bucket = open_.insert(open_.end(), {route, std::move(kind)});
   bucket->members.push_back(std::move(member));
@@ -229,8 +230,9 @@ void GradientBuckets::start_reduce_scatter(Bucket& bucket) {
     wholes.push_back(std::move(member.grad));
   }
   const ShardBundle bundle(std::move(sharded), partial_axes(*bucket.kind));
-  const DenseTensor all = bundle.allocate_all();
-  bundle.split(wholes, all);
+  const DenseTensor& first = wholes[0].local();
+  const DenseTensor all = bundle.is_like_whole() ? first.view({first.numel()}) : bundle.allocate_all();
+  if (!bundle.is_like_whole()) bundle.split(wholes, all);
   wholes.clear();
   const DenseTensor mine = bundle.allocate_own();
   bucket.pending = bundle.group().reduce_scatter(all, mine, bundle.counts(), ReduceOp::kSum, Mode::kAsync);

@@ -29,6 +29,16 @@ ShardBundle::ShardBundle(std::vector<SpecRef> sharded, AxisSet axes)
   }
 }
 
+bool ShardBundle::goes_alone(const Spec& sharded, AxisSet axes) {
+  constexpr std::int64_t kLarge = 2 << 20;
+  if (sharded.device() != Device::kCpu || axes == 0) return false;
+  std::int64_t bytes = largest_shard(sharded) * element_size(sharded.dtype());
+  for (int axis = 0; axis < sharded.mesh().num_axes(); ++axis) {
+    if ((axes & axis_bit(axis)) != 0) bytes *= sharded.mesh().axes()[axis].size;
+  }
+  return bytes >= kLarge && sharded.placements()[std::countr_zero(axes)].dim() == 0;
+}
+
 DenseTensor ShardBundle::allocate_all() const {
   return empty_buffer({total_}, specs_[0]->dtype(), specs_[0]->device());
 }

@@ -12,6 +12,12 @@ class ShardBundle {
  public:
   ShardBundle(std::vector<SpecRef> sharded, AxisSet axes);
 
+  // Whether a tensor is better moved in a bundle of its own: it is large, on the CPU, where a copy costs more than a
+  // call, and cut along its first dim. The answer is the same on every rank.
+  static bool goes_alone(const Spec& sharded, AxisSet axes);
+  // Whether this is such a bundle. Its layout is then that of the whole, which needs neither `split` nor `join`.
+  bool is_like_whole() const { return specs_.size() == 1 && goes_alone(*specs_[0], axes_); }
+
   Communicator& group() const { return *group_; }
   // The elements of each rank's part.
   Counts counts() const { return counts_; }

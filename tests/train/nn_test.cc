@@ -69,6 +69,38 @@ TEST(Module, ShardedParametersAreGatheredByUnitAndNoticeAnUpdate) {
   EXPECT_ERROR(backward(loss), "linear: ");
 }
 
+// On the CPU, a parameter of 2 MiB or more is gathered and reduced where it lies, in a collective of its own.
+TEST(Module, LargeShardedParametersGiveTheSameGradients) {
+  const auto gradients = [](const nn::Plan& plan, std::int64_t gathers) {
+    manual_seed(3);
+    const nn::Scope root(plan);
+    const nn::Linear up(root / "block" / "up", 1101, 1027);
+    const nn::Linear down(root / "block" / "down", 1027, 1101);
+    Placements rows(plan.mesh.num_axes(), Replicate());
+    if (!rows.empty()) rows[0] = Shard(0);
+    const DistTensor x = randn({5, 1101}, plan.mesh, rows);
+    for (int pass = 0; pass < 2; ++pass) {
+      DistTensor loss;
+      const CommStats sent = traffic_of([&] { loss = mse_loss(down(tanh(up(x))), x) * 1000; });
+      EXPECT_TRUE(pass > 0 || sent.all_gathers == gathers) << sent.all_gathers << " on " << plan.mesh;
+      backward(loss);
+    }
+    return nn::Module(root).named_parameters();
+  };
+  const NamedTensors expected = gradients({.mesh = Mesh::local()}, 0);
+  const auto check = [&](nn::Plan plan, const std::string& axes) {
+    plan.shard_parameters_over = axes;
+    plan.gather_units = "block";
+    // Only the second weight is cut along its first dim. The other joins the biases.
+    const NamedTensors actual = gradients(plan, 2);
+    for (std::size_t i = 0; i < expected.size(); ++i) expect_close(grad(actual[i].tensor), grad(expected[i].tensor));
+  };
+  check({.mesh = Mesh({{"dp", 4}})}, "dp");
+  check({.mesh = Mesh({{"dp", 2}, {"cp", 2}})}, "dp,cp");
+  check({square(), {{"*up.weight", "tp", Shard(0)}, {"*up.bias", "tp", Shard(0)}, {"*down.weight", "tp", Shard(1)}}},
+        "dp");
+}
+
 TEST(Module, NamesModesAndMistakes) {
   const nn::Scope root(square());
   const nn::Module model(root);

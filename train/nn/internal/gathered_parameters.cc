@@ -66,7 +66,9 @@ bool GatheredParameters::holds(const Gather& gather, int unit) const {
 
 DistTensor GatheredParameters::whole(int index) {
   if (const int unit = members_[index].unit; !holds(current_, unit)) change_to(unit);
-  if (next_.pending) next_.pending->progress();
+  for (const Part& part : next_.parts) {
+    if (part.pending) part.pending->progress();
+  }
   return current_.wholes[members_[index].place];
 }
 
@@ -76,7 +78,8 @@ void GatheredParameters::change_to(int unit) {
   if (std::exchange(version_, version) != version) order_.start_step();
   current_ = {};
   if (!holds(next_, unit)) {
-    internal::finish(next_.pending);
+    for (Part& part : next_.parts) internal::finish(part.pending);
+    next_ = {};
     next_ = start(unit);
   }
   current_ = std::exchange(next_, {});
@@ -91,34 +94,62 @@ GatheredParameters::Gather GatheredParameters::start(int index) const {
   const Unit& unit = units_[index];
   Gather gather{index, joint_version(unit.parameters)};
   if (!unit.parameters[0].mesh().contains_this_rank()) return gather;
+  std::vector<int> small;
+  for (int place = 0; place < std::ssize(unit.parameters); ++place) {
+    if (ShardBundle::goes_alone(*in_dtype(unit.parameters[place].spec(), unit.dtype), unit.axes)) {
+      gather.parts.push_back(start_part(unit, {place}));
+    } else {
+      small.push_back(place);
+    }
+  }
+  if (!small.empty()) gather.parts.push_back(start_part(unit, std::move(small)));
+  return gather;
+}
+
+GatheredParameters::Part GatheredParameters::start_part(const Unit& unit, std::vector<int> places) {
   std::vector<SpecRef> sharded;
-  sharded.reserve(unit.parameters.size());
-  for (const DistTensor& parameter : unit.parameters) sharded.push_back(in_dtype(parameter.spec(), unit.dtype));
-  const ShardBundle& bundle = gather.bundle.emplace(std::move(sharded), unit.axes);
-  gather.buffer = bundle.allocate_all();
-  const DenseTensor own = bundle.own_part(gather.buffer);
+  sharded.reserve(places.size());
+  for (const int place : places) sharded.push_back(in_dtype(unit.parameters[place].spec(), unit.dtype));
+  Part part{ShardBundle(std::move(sharded), unit.axes), std::move(places)};
+  const ShardBundle& bundle = part.bundle;
+  part.buffer = bundle.allocate_all();
+  const DenseTensor own = bundle.own_part(part.buffer);
   std::vector<kernels::StridedCopy> copies;
-  for (std::size_t i = 0; i < unit.parameters.size(); ++i) {
-    const DenseTensor shard = shard_in_dtype(unit.parameters[i], unit.dtype);
+  for (std::size_t i = 0; i < part.places.size(); ++i) {
+    const DenseTensor shard = shard_in_dtype(unit.parameters[part.places[i]], unit.dtype);
     if (shard.numel() > 0) copies.push_back({{shard.numel()}, {shard, 0, {1}}, {bundle.shard_in(own, i), 0, {1}}});
   }
   kernels::copy_strided(copies);
-  MESHGRAD_VLOG(2, "gathering the parameters of ", unit.name, ", ", gather.buffer.nbytes(), " bytes");
+  MESHGRAD_VLOG(2, "gathering the parameters of ", unit.name, ", ", part.buffer.nbytes(), " bytes");
   const CauseScope cause("parameters of", "a sharded module");
-  gather.pending = bundle.group().all_gather(own, gather.buffer, bundle.counts(), Mode::kAsync);
-  return gather;
+  part.pending = bundle.group().all_gather(own, part.buffer, bundle.counts(), Mode::kAsync);
+  return part;
 }
 
 void GatheredParameters::finish(Gather& gather) const {
   const Unit& unit = units_[gather.unit];
-  for (const DistTensor& parameter : unit.parameters) {
-    gather.wholes.push_back(empty_tensor(in_dtype(parameter.spec(), unit.dtype, unit.axes)));
-    // A copy that the tape asks for after an update must count as changed.
-    storage_of(gather.wholes.back().local()).version = version_of(parameter);
+  const auto whole_spec = [&](std::size_t place) {
+    return in_dtype(unit.parameters[place].spec(), unit.dtype, unit.axes);
+  };
+  gather.wholes.resize(unit.parameters.size());
+  for (Part& part : gather.parts) {
+    internal::finish(part.pending);
+    if (part.bundle.is_like_whole()) {
+      const SpecRef spec = whole_spec(part.places[0]);
+      gather.wholes[part.places[0]] = make_tensor(spec, part.buffer.view(spec->local_box().size));
+      continue;
+    }
+    std::vector<DistTensor> wholes;
+    for (const int place : part.places) wholes.push_back(gather.wholes[place] = empty_tensor(whole_spec(place)));
+    part.bundle.join(part.buffer, wholes);
   }
-  internal::finish(gather.pending);
-  if (gather.bundle) gather.bundle->join(gather.buffer, gather.wholes);
-  gather.buffer = {};
+  gather.parts.clear();
+  for (std::size_t place = 0; place < unit.parameters.size(); ++place) {
+    // A rank outside the mesh has no parts.
+    if (!gather.wholes[place].defined()) gather.wholes[place] = empty_tensor(whole_spec(place));
+    // A copy that the tape asks for after an update must count as changed.
+    storage_of(gather.wholes[place].local()).version = version_of(unit.parameters[place]);
+  }
 }
 
 }  // namespace meshgrad::internal

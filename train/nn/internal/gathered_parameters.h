@@ -1,16 +1,15 @@
 #pragma once
 
-#include <optional>
-
 #include "meshgrad/autograd/internal/saved_tensor.h"
 #include "meshgrad/reshard/internal/shard_bundle.h"
 #include "meshgrad/train/nn/internal/use_order.h"
 
 namespace meshgrad::internal {
 
-// Gathers a model's sharded parameters for use, one unit to a collective. It holds only the unit in use and the one
-// being prefetched. The tape does not keep a gathered parameter, but asks for it again. Every decision follows from the
-// order of calls, which is the same on all ranks of a mesh.
+// Gathers a model's sharded parameters for use, one unit to a collective. On the CPU a large parameter has a collective
+// of its own, which spares a copy. It holds only the unit in use and the one being prefetched. The tape does not keep a
+// gathered parameter, but asks for it again. Every decision follows from the order of calls, which is the same on all
+// ranks of a mesh.
 class GatheredParameters final : public RefCounted {
  public:
   // Returns the parameter's index. A unit's parameters are added one after another. Those that are sharded along other
@@ -34,18 +33,24 @@ class GatheredParameters final : public RefCounted {
     DType dtype;
     std::vector<DistTensor> parameters;
   };
+  // One collective.
+  struct Part {
+    ShardBundle bundle;
+    std::vector<int> places;
+    DenseTensor buffer;
+    Pending pending;
+  };
   struct Gather {
     int unit = -1;
     std::uint64_t version = 0;
-    std::optional<ShardBundle> bundle;
-    DenseTensor buffer;
-    Pending pending;
+    std::vector<Part> parts;
     std::vector<DistTensor> wholes;
   };
 
   DistTensor whole(int index);
   bool holds(const Gather& gather, int unit) const;
   Gather start(int unit) const;
+  static Part start_part(const Unit& unit, std::vector<int> places);
   void finish(Gather& gather) const;
   void change_to(int unit);
 

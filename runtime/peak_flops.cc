@@ -39,12 +39,15 @@ std::optional<double> clock_hertz() {
   return std::nullopt;
 }
 
-int float32_lanes() {
+// Two fused multiply-adds on the widest vectors, or whatever the CPU has for bfloat16.
+int operations_in_a_cycle([[maybe_unused]] DType dtype) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) return 16;
-  if (__builtin_cpu_supports("avx2")) return 8;
+  if (dtype == DType::kBFloat16 && __builtin_cpu_supports("amx-bf16")) return 1024;
+  if (dtype == DType::kBFloat16 && __builtin_cpu_supports("avx512bf16")) return 128;
+  if (__builtin_cpu_supports("avx512f")) return 64;
+  if (__builtin_cpu_supports("avx2")) return 32;
 #endif
-  return 4;
+  return 16;
 }
 
 }  // namespace
@@ -53,7 +56,7 @@ std::optional<double> peak_flops(Device device, DType dtype) {
   if (!is_floating_point(dtype) || dtype == DType::kFloat64) return std::nullopt;
   if (device == Device::kCuda) return gpu_peak(dtype);
   const std::optional<double> hertz = clock_hertz();
-  return hertz ? std::optional(*hertz * omp_get_max_threads() * float32_lanes() * 4) : std::nullopt;
+  return hertz ? std::optional(*hertz * omp_get_max_threads() * operations_in_a_cycle(dtype)) : std::nullopt;
 }
 
 }  // namespace meshgrad

@@ -6,13 +6,10 @@
 #include <vector>
 
 #include "meshgrad/runtime/internal/network/group.h"
+#include "meshgrad/runtime/internal/network/message_sizes.h"
 #include "meshgrad/runtime/internal/transport.h"
 
 namespace meshgrad::internal {
-
-// The longest message of a collective. Over TCP, MPIs send up to 64 KiB without first asking the receiver, which would
-// leave the link idle for a round trip.
-constexpr std::int64_t kPieceBytes = 60 << 10;
 
 struct Piece {
   int root;  // the member that ends up with its reduction, or that has it at the start

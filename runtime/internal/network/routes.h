@@ -29,6 +29,7 @@ class HostMap {
   explicit HostMap(std::span<const int> labels);
 
   int hosts() const { return static_cast<int>(members_.size()); }
+  bool share_host(int a, int b) const { return host_of_[a] == host_of_[b]; }
 
   // Each host has one delegate in the tree, which is the parent of the host's other members. The root is its own host's
   // delegate, and different roots have different delegates, so that a host's members share the work. A delegate has up

@@ -35,7 +35,7 @@ class Transfers final : public Activity {
   };
 
   template <class Function>
-  void post(Function function, const char* name, const Transfer& transfer, TagRange tags);
+  void post(Function for_header, Function for_data, const char* name, const Transfer& transfer, TagRange tags);
 
   const MpiGroup& group_;
   std::deque<Header> headers_;

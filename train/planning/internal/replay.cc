@@ -1,6 +1,7 @@
 // Each rank has a clock for its compute, and a queue for each of its links. A transfer joins the queues when the last
 // rank that takes part has started it, and a wait moves the rank's clock to its end. Overlap and a pipeline's bubbles
 // follow from that alone. Events are taken in order of time, so that the queues are filled in the right order.
+// The head of a message between CPUs' hosts leaves without waiting for its receiver, as it does in a real job.
 #include "meshgrad/train/planning/internal/replay.h"
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include <utility>
 
 #include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/runtime/internal/network/message_sizes.h"
 #include "meshgrad/train/planning/internal/rates.h"
 
 namespace meshgrad::internal {
@@ -71,6 +73,12 @@ struct Ticket {
   int transfer;
 };
 
+// One side of a message.
+struct Offer {
+  Ticket ticket;
+  double head_arrives = 0;  // the part that a sender has sent without waiting for the receiver
+};
+
 struct Group {
   int members = 0;
   int hosts = 0;
@@ -78,7 +86,7 @@ struct Group {
   std::map<int, int> calls_of;               // by player
   std::map<int, std::vector<Ticket>> calls;  // by number, until all the players have started one
   // By sender and receiver: those of one side that the other has not yet matched.
-  std::map<std::pair<int, int>, std::deque<Ticket>> unmatched;
+  std::map<std::pair<int, int>, std::deque<Offer>> unmatched;
 };
 
 class Replay {
@@ -217,14 +225,21 @@ class Replay {
     if (message.peer == own || !player_of_.contains(message.peer))
       return finish_part(ticket, now,
                          send(is_sent ? player.outgoing : player.incoming, leg, TransferKind::kExchange, now));
-    std::deque<Ticket>& waiting =
+    const bool has_head = leg.reach == kBetweenHosts && machine_.device == Device::kCpu;
+    const Leg head{leg.reach, has_head ? std::min(leg.bytes, real(kUnaskedBytes)) : 0};
+    const Leg rest{leg.reach, leg.bytes - head.bytes};
+    const Offer offer{ticket, is_sent && has_head ? send(player.outgoing, head, TransferKind::kExchange, now) : 0};
+    std::deque<Offer>& waiting =
         group_of(work_of(ticket)).unmatched[is_sent ? std::pair(own, message.peer) : std::pair(message.peer, own)];
-    if (waiting.empty() || waiting.front().player == ticket.player) return waiting.push_back(ticket);
-    const Ticket other = waiting.front();
+    if (waiting.empty() || waiting.front().ticket.player == ticket.player) return waiting.push_back(offer);
+    const Offer other = waiting.front();
     waiting.pop_front();
-    const double end = send(players_[(is_sent ? ticket : other).player].outgoing, leg, TransferKind::kExchange, now);
+    const Offer& sender = is_sent ? offer : other;
+    const double end = rest.bytes > 0
+                           ? send(players_[sender.ticket.player].outgoing, rest, TransferKind::kExchange, now)
+                           : std::max(now, sender.head_arrives);
     finish_part(ticket, now, end);
-    finish_part(other, now, end);
+    finish_part(other.ticket, now, end);
   }
 
   void finish_part(Ticket ticket, double ready, double end) {

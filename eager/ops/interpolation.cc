@@ -104,13 +104,13 @@ struct ResizeOp {
     const internal::Patch x =
         internal::with_halo(kName, launch, 0, launch.out_spec(0), internal::dim_bit(key.dim),
                             [&](int /*dim*/, kernels::Stretch some) { return span_of_bands(rows_at(some)); });
-    if (!internal::with_data() || launch.out(0).numel() == 0) return;
+    if (launch.out(0).numel() == 0) return;
     const std::span<const ResizeBand> rows = rows_at(internal::stretch_of(launch.out_spec(0).local_box(), key.dim));
     std::int64_t widest = 1;
     for (const ResizeBand& row : rows) widest = std::max<std::int64_t>(widest, std::ssize(row.weights));
     const DenseTensor bands = DenseTensor::empty({std::ssize(rows), 2}, DType::kInt64);
     const DenseTensor weights = DenseTensor::empty({std::ssize(rows), widest}, DType::kFloat64);
-    for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+    for (std::int64_t i = 0; i < std::ssize(rows) && internal::with_data(); ++i) {
       bands.data<std::int64_t>()[2 * i] = rows[i].first - x.box.offset[key.dim];
       bands.data<std::int64_t>()[2 * i + 1] = std::ssize(rows[i].weights);
       std::ranges::copy(rows[i].weights, weights.data<double>() + i * widest);

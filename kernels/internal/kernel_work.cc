@@ -1,7 +1,10 @@
 // What a timed dry run is told of the kernels whose time does not follow from their tensors' bytes alone.
+#include "meshgrad/kernels/internal/kernel_work.h"
+
 #include <algorithm>
 
 #include "meshgrad/kernels/internal/attention_blocks.h"
+#include "meshgrad/kernels/internal/convolution.h"
 #include "meshgrad/kernels/internal/fused_matmul.h"
 #include "meshgrad/runtime/internal/dry_observer.h"
 
@@ -24,7 +27,7 @@ KernelWork work_of(const Product& p, In a, Out out) {
       .values = results};
 }
 
-// A CPU without 16-bit instructions multiplies float32 copies, which count towards the peak of memory. The machine that
+// A CPU without 16-bit instructions convolves float32 copies, which count towards the peak of memory. The machine that
 // is planned for may be such a one, whatever this one is.
 void count_widened_copies(std::initializer_list<DenseTensor> tensors) {
   std::vector<DenseTensor> copies;
@@ -34,8 +37,7 @@ void count_widened_copies(std::initializer_list<DenseTensor> tensors) {
   }
 }
 
-void describe_matmul(const Product& product, In a, In b, In bias, Out out) {
-  count_widened_copies({a, b, bias, out});
+void describe_matmul(const Product& product, In a, In /*b*/, In /*bias*/, Out out) {
   dry_observer->on_kernel(work_of(product, a, out));
 }
 
@@ -46,6 +48,18 @@ void describe_fused_matmul(const Product& product, In a, In b, const Epilogue& e
   others(epilogue);
   work.bytes += real(others.bytes());
   dry_observer->on_kernel(work);
+}
+
+// Each pass is a product, whose operands it reads without unfolding them.
+void describe_convolution(const Convolution& call) {
+  count_widened_copies({call.x, call.weight, call.y, call.bias});
+  DeviceCheck tensors("");
+  tensors(call);
+  dry_observer->on_kernel({.kernel = "matmul",
+                           .dtype = call.dtype(),
+                           .bytes = real(tensors.bytes() + (call.adds ? call.written().nbytes() : 0)),
+                           .flops = 2 * real(call.y.shape().numel(0, 3)) * real(call.weight.numel()),
+                           .values = real(call.written().numel())});
 }
 
 // The gradient of an activation costs much more for each byte than a sum does.
@@ -84,10 +98,21 @@ void describe_attention(const Attention& a, bool is_backward) {
 
 const bool kDescribed =
     matmul.describe(describe_matmul) && fused_matmul.describe(describe_fused_matmul) &&
-    binary.describe(describe_binary) &&
+    convolve.describe(describe_convolution) && binary.describe(describe_binary) &&
     attention.describe([](const Attention& a, Out, const Statistics&) { describe_attention(a, false); }) &&
     attention_grad.describe([](const Attention& a, In, In, const Statistics&, const Heads&, const Heads&,
                                const Heads&) { describe_attention(a, true); });
 
 }  // namespace
+
+std::vector<std::string_view> names_of_work() {
+  constexpr std::string_view kToldOfAsOthers[] = {"fused_matmul", "convolve", "attention_grad"};
+  std::vector<std::string_view> names{"copy", "unary_grad"};
+  for (const KernelEntry* kernel = KernelEntry::first(); kernel != nullptr; kernel = kernel->next) {
+    if (std::ranges::count(kToldOfAsOthers, kernel->name) == 0) names.emplace_back(kernel->name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 }  // namespace meshgrad::kernels

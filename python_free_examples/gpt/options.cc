@@ -46,14 +46,24 @@ ABSL_FLAG(std::string, mesh, "",
           "Any of the axes dp, tp, pp, cp and ep, as in dp:2,tp:2; or auto, for the fastest plan that fits [all ranks "
           "on dp]");
 ABSL_FLAG(std::string, zero, "0",
-          "What is sharded over dp, cp and ep: 0 nothing, 1 the optimizer's state, 3 the parameters too");
-ABSL_FLAG(bool, sequence_parallel, false, "Shard the activations between layers by position, over tp");
-ABSL_FLAG(bool, recompute, false, "Recompute each block in backward, to save memory");
-ABSL_FLAG(std::int64_t, microbatches, 1, "Parts of a batch. Without pp they accumulate gradients");
-ABSL_FLAG(OptionalSize, chunks, std::nullopt, "Runs of layers on each pipeline stage [1, or 2 for zb_v]");
+          "What is sharded over dp, cp and ep: 0 nothing, 1 the optimizer's state, 3 the parameters too")
+    .OnUpdate([] { gpt::given_flags().insert("zero"); });
+ABSL_FLAG(bool, sequence_parallel, false, "Shard the activations between layers by position, over tp").OnUpdate([] {
+  gpt::given_flags().insert("sequence_parallel");
+});
+ABSL_FLAG(bool, recompute, false, "Recompute each block in backward, to save memory").OnUpdate([] {
+  gpt::given_flags().insert("recompute");
+});
+ABSL_FLAG(std::int64_t, microbatches, 1, "Parts of a batch. Without pp they accumulate gradients").OnUpdate([] {
+  gpt::given_flags().insert("microbatches");
+});
+ABSL_FLAG(OptionalSize, chunks, std::nullopt, "Runs of layers on each pipeline stage [1, or 2 for zb_v]").OnUpdate([] {
+  gpt::given_flags().insert("chunks");
+});
 ABSL_FLAG(std::string, pipeline, "1f1b",
-          "gpipe, 1f1b, interleaved, or the zero-bubble zb_h1 and zb_v; 1f1b interleaves when --chunks is above 1");
-ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda");
+          "gpipe, 1f1b, interleaved, or the zero-bubble zb_h1 and zb_v; 1f1b interleaves when --chunks is above 1")
+    .OnUpdate([] { gpt::given_flags().insert("pipeline"); });
+ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda").OnUpdate([] { gpt::given_flags().insert("device"); });
 ABSL_FLAG(std::string, dtype, "float32", "To compute in: float32, bfloat16 or float16. Weights stay float32");
 ABSL_FLAG(std::string, out, "", "The folder for checkpoints and the finished model. Without it nothing is saved");
 ABSL_FLAG(std::int64_t, save_every, 0, "Steps between checkpoints; 0 for only at the end, and on SIGTERM or SIGUSR1");
@@ -158,6 +168,7 @@ void read_saving_flags(Options& o) {
 }  // namespace
 
 Options parse_options(int argc, char** argv) {
+  given_flags().clear();  // defining a flag also counts as setting it
   cli::parse(argc, argv, "trains a language model, on the ranks that mpirun starts");
   // Hosts may mount the same files in different places. Their contents are compared later.
   cli::check_same_flags({"data", "val_data", "init", "config", "adapter", "out", "tensorboard", "trace", "machine"},
@@ -194,14 +205,14 @@ Options parse_options(int argc, char** argv) {
   o.router_loss = read_router_loss(o.model);
   o.clip = below(FLAGS_clip);
 
-  read_mesh_flags(FLAGS_mesh, {argv + 1, argv + argc}, o);
+  read_mesh_flags(FLAGS_mesh, o);
   o.pipeline = read_pipeline_flags();
   o.zero = std::stoi(one_of(FLAGS_zero, {"0", "1", "3"}));
   o.sequence_parallel = absl::GetFlag(FLAGS_sequence_parallel);
   o.recompute = absl::GetFlag(FLAGS_recompute);
   o.dtype = mg::parse_dtype(one_of(FLAGS_dtype, {"float32", "bfloat16", "float16"}));
   o.device = cli::device(FLAGS_device);
-  warn_of_wasteful_layout(o);
+  if (!o.planning.is_auto) warn_of_wasteful_layout(o);
   return o;
 }
 

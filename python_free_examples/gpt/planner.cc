@@ -106,10 +106,20 @@ void warn_of_unmeasured_dtype(const planning::Machine& machine, mg::DType dtype)
   cli::warn(text.str());
 }
 
-// A dry run loads the experts evenly, and data does not. The search leaves the same room.
-std::int64_t with_room_for_routing(std::int64_t peak, const std::vector<mg::MeshAxis>& mesh) {
-  const auto splits_experts = [](const mg::MeshAxis& axis) { return axis.name == "ep" && axis.size > 1; };
-  return std::ranges::any_of(mesh, splits_experts) ? peak + peak / 4 : peak;
+// What was given is kept, but the fastest mesh may have no use for it.
+void warn_of_unused_flags(const Options& o) {
+  const auto check = [&](const char* flag, bool is_on, const std::vector<std::string_view>& axes) {
+    const auto serves = [&](const mg::MeshAxis& axis) {
+      return axis.size > 1 && std::ranges::count(axes, axis.name) > 0;
+    };
+    if (!is_on || !o.planning.given.contains(flag) || std::ranges::any_of(o.mesh, serves)) return;
+    cli::warn(absl::StrCat("--", flag, " has no effect, because --mesh=auto chose a mesh with no ",
+                           absl::StrJoin(axes, " or "), "; to use it, give a --mesh that has one"));
+  };
+  check("pipeline", true, {"pp"});
+  check("chunks", o.pipeline.chunks > 1, {"pp"});
+  check("sequence_parallel", o.sequence_parallel, {"tp"});
+  check("zero", o.zero > 0, {"dp", "cp", "ep"});
 }
 
 std::string pipeline_name(const Options& options) {
@@ -142,17 +152,20 @@ std::optional<planning::Forecast> plan_layout(Options& options) {
     const auto build = [&](const planning::Candidate& candidate) { return dry_step(with_layout(options, candidate)); };
     options = with_layout(options, choose(machine, search_options(options), build, &std::cout));
     cli::print("Chose " + layout_flags(options) + "\n\n");
+    warn_of_unused_flags(options);
   }
   if (mg::world_rank() != 0 || (flags.is_auto && !options.dry_run)) return std::nullopt;
 
   planning::Forecast forecast = planning::forecast(machine, options.mesh, [&] { return dry_step(options); });
-  const std::int64_t peak = with_room_for_routing(forecast.peak_bytes(), options.mesh);
-  if (flags.memory_limit > 0 && peak > flags.memory_limit) {
-    throw mg::Error(absl::StrCat("this plan needs ", peak, " bytes on a rank, which is ", peak - flags.memory_limit,
+  const std::int64_t needed = needed_bytes(forecast, options.mesh);
+  const std::string needs = absl::StrCat("this plan needs ", needed, " bytes on a rank, for a peak of ",
+                                         forecast.peak_bytes(), " and some room");
+  if (flags.memory_limit > 0 && needed > flags.memory_limit) {
+    throw mg::Error(absl::StrCat(needs, ", which is ", needed - flags.memory_limit,
                                  " over --memory_limit: raise it, or let --mesh=auto find a plan that fits"));
   }
-  if (flags.memory_limit == 0 && machine.memory_bytes > 0 && peak > machine.memory_bytes)
-    cli::warn(absl::StrCat("this plan needs ", peak, " bytes on a rank, and the machine has ", machine.memory_bytes));
+  if (flags.memory_limit == 0 && machine.memory_bytes > 0 && needed > machine.memory_bytes)
+    cli::warn(absl::StrCat(needs, ", and the machine has ", machine.memory_bytes));
   return forecast;
 }
 

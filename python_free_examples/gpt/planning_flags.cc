@@ -1,77 +1,49 @@
 #include "gpt/planning_flags.h"
 
 #include <absl/flags/reflection.h>
-#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_split.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 
 #include "cli/flags.h"
 #include "cli/output.h"
 
 ABSL_FLAG(std::optional<std::int64_t>, ranks, std::nullopt, "The size of the job that a dry run plans for");
-ABSL_FLAG(std::optional<double>, memory_limit, std::nullopt,
-          "The most peak_bytes on any rank [for --mesh=auto, the machine's memory]");
+ABSL_FLAG(std::string, memory_limit, "",
+          "The most peak_bytes on any rank, as in 2e9 [for --mesh=auto, the machine's memory]");
 ABSL_FLAG(std::string, machine, "",
           "For --mesh=auto and dry runs: the file of bench_machine --out, or h100 [for auto, this job is measured]");
 
 namespace gpt {
 namespace {
 
-std::string name_of_flag(std::string_view argument) {
-  const std::size_t dashes = std::min(argument.find_first_not_of('-'), argument.size());
-  return dashes == 0 ? "" : std::string(argument.substr(0, argument.find('=')).substr(dashes));
-}
-
-// The flags on the command line and in its --flagfiles.
-std::set<std::string> flags_named_in(std::vector<std::string> arguments) {
-  std::set<std::string> names;
-  std::set<std::string> files;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const std::string name = name_of_flag(arguments[i]);
-    names.insert(name);
-    const std::size_t equals = arguments[i].find('=');
-    if (name != "flagfile" || (equals == std::string::npos && i + 1 == arguments.size())) continue;
-    const std::string list = equals == std::string::npos ? arguments[i + 1] : arguments[i].substr(equals + 1);
-    for (const std::string& path : std::vector<std::string>(absl::StrSplit(list, ','))) {
-      if (!std::filesystem::is_regular_file(path) || !files.insert(path).second) continue;
-      std::ifstream file(path);
-      for (std::string line; std::getline(file, line);) arguments.emplace_back(absl::StripAsciiWhitespace(line));
-    }
-  }
-  return names;
-}
-
-// The flag library does not say whether a flag that has its default value was given.
-bool is_given(const std::string& name, const std::set<std::string>& named) {
-  const absl::CommandLineFlag& flag = *absl::FindCommandLineFlag(name);
-  return flag.CurrentValue() != flag.DefaultValue() || named.contains(name) || named.contains("no" + name);
-}
-
 std::int64_t read_memory_limit() {
-  const std::optional<double> limit = absl::GetFlag(FLAGS_memory_limit);
-  if (limit && !(*limit >= 1 && *limit <= 1e18))
-    throw mg::Error(absl::StrCat("--memory_limit must be from 1 to 1e18 bytes, but it is ", *limit));
-  return static_cast<std::int64_t>(limit.value_or(0));
+  const std::string text = absl::GetFlag(FLAGS_memory_limit);
+  double limit = 0;
+  if (!text.empty() && !(absl::SimpleAtod(text, &limit) && limit >= 1 && limit <= 1e18)) {
+    throw mg::Error(absl::StrCat("--memory_limit must be a number of bytes from 1 to 1e18, with no unit, such as 2e9 ",
+                                 "for 2 GB, but it is \"", text, "\""));
+  }
+  return static_cast<std::int64_t>(limit);
 }
 
 }  // namespace
 
-void read_mesh_flags(const absl::Flag<std::string>& mesh, const std::vector<std::string_view>& arguments, Options& o) {
+std::set<std::string>& given_flags() {
+  static auto* const names = new std::set<std::string>;
+  return *names;
+}
+
+void read_mesh_flags(const absl::Flag<std::string>& mesh, Options& o) {
   const std::optional<std::int64_t> ranks = absl::GetFlag(FLAGS_ranks);
   PlanningFlags& planning = o.planning;
   planning = {.is_auto = absl::GetFlag(mesh) == "auto",
               .ranks = static_cast<int>(cli::count("ranks", ranks.value_or(mg::world_size()), 1, 1 << 20)),
               .memory_limit = read_memory_limit(),
               .machine = absl::GetFlag(FLAGS_machine),
-              .pipeline = absl::FindCommandLineFlag("pipeline")->CurrentValue()};
-  const std::set<std::string> named = flags_named_in({arguments.begin(), arguments.end()});
-  for (const char* name : {"zero", "sequence_parallel", "recompute", "microbatches", "chunks", "pipeline", "device"}) {
-    if (is_given(name, named)) planning.given.insert(name);
-  }
+              .pipeline = absl::FindCommandLineFlag("pipeline")->CurrentValue(),
+              .given = given_flags()};
   if (!o.dry_run && planning.ranks != mg::world_size()) {
     throw mg::Error(absl::StrCat("--ranks is ", planning.ranks, ", but the job has ", mg::world_size(),
                                  ": add --dry_run, or change the count given to mpirun -np"));

@@ -8,6 +8,7 @@
 #include "meshgrad/train/checkpoint/internal/agreement.h"
 #include "meshgrad/train/planning/internal/plan_search.h"
 #include "meshgrad/train/planning/internal/rates.h"
+#include "meshgrad/train/planning/internal/recording.h"
 #include "meshgrad/train/planning/internal/wording.h"
 
 namespace meshgrad::planning {
@@ -46,6 +47,11 @@ Candidate candidate_of_first_rank(const Candidate& own) {
 }
 
 }  // namespace
+
+std::int64_t needed_bytes(const Forecast& forecast, const std::vector<MeshAxis>& mesh) {
+  const std::int64_t peak = forecast.peak_bytes();
+  return peak + peak / (internal::size_along(mesh, "ep") > 1 ? 4 : 50);
+}
 
 const Candidate& SearchResult::choice() const {
   if (!best.empty()) return best.front().candidate;

@@ -38,12 +38,15 @@ struct SearchOptions {
   std::vector<int> microbatches = {1};  // if it is empty, the counts that suit each mesh
 };
 
+// The forecast's peak, with 2% of room for kernels' scratch, or 25% if the mesh splits experts over an axis "ep", since
+// data loads them unevenly.
+std::int64_t needed_bytes(const Forecast& forecast, const std::vector<MeshAxis>& mesh);
+
 struct Trial {
   Candidate candidate;
-  Forecast forecast;  // empty, if the program refused the candidate with an Error
-  // The forecast's peak, with 2% of room for kernels' scratch, or 25% on an axis "ep" for an uneven load.
-  std::int64_t needed_bytes = 0;
-  std::string why_it_lost;  // empty for the winner
+  Forecast forecast;              // empty, if the program refused the candidate with an Error
+  std::int64_t needed_bytes = 0;  // as the function of that name gives them
+  std::string why_it_lost;        // empty for the winner
 };
 
 struct SearchResult {

@@ -1,9 +1,12 @@
 #include "meshgrad/train/planning/internal/rates.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
+#include "meshgrad/kernels/internal/kernel_work.h"
 #include "meshgrad/runtime/internal/fail.h"
 
 namespace meshgrad::internal {
@@ -26,6 +29,14 @@ void check_link(const std::string& name, const std::optional<Link>& link) {
   check_figure(name + ".overlap", link->overlap, 0, 1);
 }
 
+// A misspelt kernel would otherwise have the rates of "other".
+void check_kernel_name(const std::string& name) {
+  const std::vector<std::string_view> known = kernels::names_of_work();
+  if (name == kOtherKernels || std::ranges::count(known, name) > 0) return;
+  fail("the machine has rates for \"", name.substr(0, 64),
+       "\", but only these kernels have rates: ", absl::StrJoin(known, ", "), " and ", kOtherKernels);
+}
+
 double time_for(double work, double rate) { return rate > 0 ? work / rate : 0; }
 
 }  // namespace
@@ -39,6 +50,7 @@ void check_machine(const Machine& machine) {
     fail("the machine needs the rates of the kernels \"other\" in float32; start from measure_machine or read_machine");
   check_figure("kernels.other.float32.bytes", other->second.at(DType::kFloat32).bytes, 1);
   for (const auto& [kernel, rates] : machine.kernels) {
+    check_kernel_name(kernel);
     for (const auto& [dtype, rate] : rates) {
       const std::string name = text("kernels.", kernel, '.', dtype);
       check_figure(name + ".flops", rate.flops);

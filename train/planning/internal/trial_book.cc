@@ -18,11 +18,6 @@ int settings_in_use(const Candidate& c) {
          (c.pipeline.schedule != pipeline::ScheduleKind::k1F1B) + (c.pipeline.chunks > 1);
 }
 
-// A dry run sees neither kernels' scratch, nor how the data will load the experts.
-std::int64_t with_room(std::int64_t peak, const Candidate& candidate) {
-  return peak + peak / (size_along(candidate.mesh, "ep") > 1 ? 4 : 50);
-}
-
 // Idle time over busy time, if the layers all cost the same.
 double bubbles_of(const Candidate& candidate, int layers) {
   const int stages = size_along(candidate.mesh, "pp");
@@ -76,7 +71,7 @@ planning::Forecast TrialBook::quick_forecast(const Candidate& candidate) {
     const double idle = recording.compute_seconds * bubbles_of(candidate, options_.layers);
     both.seconds = std::max(both.seconds, alone.seconds + idle);
     both.ranks.push_back(alone.ranks.front());
-    if (stages.size() == 1 || !fits(with_room(recording.peak_bytes, candidate))) break;
+    if (stages.size() == 1 || !fits(needed_bytes(alone, candidate.mesh))) break;
   }
   return both;
 }
@@ -93,7 +88,7 @@ void TrialBook::judge(Verdict& verdict, bool is_whole) {
     verdict.why_it_lost = error.what();
   }
   verdict.is_confirmed = is_whole || verdict.is_refused();
-  verdict.needed_bytes = with_room(verdict.forecast.peak_bytes(), candidate);
+  verdict.needed_bytes = needed_bytes(verdict.forecast, candidate.mesh);
   verdict.fits = !verdict.is_refused() && fits(verdict.needed_bytes);
   verdict.score = verdict.forecast.seconds * (1 + 1e-3 * settings_in_use(candidate));
   MESHGRAD_VLOG(1, is_whole ? "forecast of " : "quick forecast of ", candidate, ": ", verdict.forecast.seconds, " s, ",

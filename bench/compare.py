@@ -67,7 +67,7 @@ def compare(groups: list[Group], rounds: int, chart: Path | None) -> None:
     core = measure_core()
     print(f"{core.describe()}\n")
     print("| Workload | meshgrad | PyTorch | Ratio | Target | Share of peak | Beside it |\n" + "|---" * 7 + "|")
-    ratios = {}
+    ratios: dict[str, float] = {}
     for group in groups:
         names = [row.name for row in group.rows]
         # Without the instructions, PyTorch takes many times as long in bfloat16, and the ratio would say nothing.

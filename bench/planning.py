@@ -2,24 +2,34 @@
 
     ./run exec python bench/planning.py --chart=docs/planning.svg
 
-A virtual machine's speed jumps with its neighbours' load, so both sides take their fastest: a plan its fastest step in
-any round, and a link the fastest of the descriptions that bench_machine has made of it.
+A virtual machine's speed jumps with its neighbours' load. So the plans' jobs take short turns with each other and with
+bench_machine, and both sides take their fastest: a plan its fastest step, and a link the description with the fastest
+kernels. The medians of both are compared too.
 """
 
 import argparse
+import contextlib
 import json
+import signal
 import statistics
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from between_hosts import TEST_HOSTS
 from chart import draw_predictions
 from jobs import output_of, pretty
+from paused_job import PausedJob
 
-STEPS = {"one host": 16, "500 Mbit/s": 6}
+LINKS = ("one host", "500 Mbit/s")
+SECONDS_FOR_A_TURN = 0.04
+LONG_STEP = 0.13  # most of a longer one is the link's time, which varies little, so it takes only every fourth turn
+MODELS_AT_ONCE = 4  # their jobs take about 5 GB
+STARTS_AT_ONCE = 4  # a job's start is mostly waiting
 COMMON = ["--device=cpu", "--val_fraction=0", "--sample=0", "--lr=1e-5"]
 
 
@@ -37,7 +47,8 @@ class Model(NamedTuple):
         plans = ["--mesh=tp:2", "--mesh=cp:2"]
         if self.batch == 1:
             return [*plans, "--mesh=tp:2 --sequence_parallel", "--mesh=pp:2"]
-        plans += ["--mesh=dp:2", "--mesh=dp:2 --zero=3 --recompute", "--mesh=pp:2 --microbatches=4"]
+        plans += ["--mesh=dp:2", "--mesh=dp:2 --zero=1", "--mesh=dp:2 --zero=3 --recompute"]
+        plans += ["--mesh=pp:2 --microbatches=4", "--mesh=pp:2 --microbatches=4 --pipeline=zb_h1"]
         if self.layers >= 4:
             plans.append("--mesh=pp:2 --microbatches=4 --pipeline=zb_v")
         return plans + (["--mesh=ep:2"] if "num_local_experts" in self.config else [])
@@ -82,93 +93,146 @@ def spelt_out(plan: str) -> str:
     return " ".join([f"{name}={value}" for name, value in flags.items()] + [f for f in plan.split() if "=" not in f])
 
 
+class Pair(NamedTuple):
+    model: str
+    plan: str
+    measured: float
+    predicted: float
+
+    @property
+    def error(self) -> float:
+        return self.predicted / self.measured - 1
+
+
 class Study:
-    """Keeps the fastest timings so far in a folder, so that rounds can be added later."""
+    """One link's timings. They are kept in a folder, so that they can be added to, or predicted again."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.record = folder / "seconds.json"
-        self.seconds: dict[str, dict[str, float]] = json.loads(self.record.read_text()) if self.record.exists() else {}
-
-    def machine(self, link: str) -> Path:
-        return self.folder / f"machine{list(STEPS).index(link)}.json"
+    def __init__(self, folder: Path, link: str) -> None:
+        self.link = link
+        self.folder = folder / f"link{LINKS.index(link)}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name, model in MODELS.items():
+            (self.folder / f"{name}.json").write_text(json.dumps(model.config))
+        self.record = self.folder / "record.json"
+        kept = json.loads(self.record.read_text()) if self.record.exists() else {}
+        self.machines: dict[str, float] = kept.get("machines", {})  # files, with their step for one rank alone
+        self.choices: dict[str, str] = kept.get("choices", {})
+        self.steps: dict[str, dict[str, list[float]]] = kept.get("steps", {})  # by model and plan
 
     def flags(self, name: str, plan: str) -> list[str]:
         model, path = MODELS[name], self.folder / f"{name}.json"
-        path.write_text(json.dumps(model.config))
         return [f"--config={path}", f"--batch={model.batch}", f"--context={model.context}", *COMMON, *plan.split()]
 
-    def metrics(self, command: list[str], field: str) -> list[float]:
-        path = self.folder / "metrics"
-        output_of([*command, f"--metrics={path}"])
-        return [json.loads(line)[field] for line in path.read_text().splitlines()]
+    def dry_run(self, machine: str, name: str, plan: str) -> list[str]:
+        return ["train_gpt", "--dry_run", "--steps=1", f"--machine={self.folder / machine}", *self.flags(name, plan)]
 
-    def predict(self, machine: Path, name: str, plan: str) -> float:
-        command = ["train_gpt", "--dry_run", "--steps=1", f"--machine={machine}", *self.flags(name, plan)]
-        return self.metrics(command, "predicted_seconds")[0]
+    def predict(self, machine: str, name: str, plan: str) -> float:
+        with tempfile.NamedTemporaryFile("r") as metrics:
+            output_of([*self.dry_run(machine, name, plan), f"--metrics={metrics.name}"])
+            return float(json.load(metrics)["predicted_seconds"])
 
-    def choose(self, link: str, name: str) -> str:
-        flags = [f"--machine={self.machine(link)}", *self.flags(name, "--mesh=auto --ranks=2")]
-        return output_of(["train_gpt", "--dry_run", *flags]).splitlines()[-1]
+    def machine(self, pick: Callable[[Iterable[float]], float]) -> str:
+        picked = pick(self.machines.values())
+        return next(file for file, seconds in self.machines.items() if seconds == picked)
 
-    def measure_machine(self, link: str) -> None:
-        new, kept = self.folder / "new.json", self.machine(link)
-        output_of(on_link(link, "bench_machine", f"--out={new}", "--device=cpu", "--dtypes=float32"))
-        plan = "--mesh=dp:2"  # which needs both the kernels and the link
-        if not kept.exists() or self.predict(new, "default", plan) < self.predict(kept, "default", plan):
-            new.replace(kept)
+    def measure_machine(self) -> None:
+        file = f"machine{len(self.machines)}.json"
+        output_of(on_link(self.link, "bench_machine", f"--out={self.folder / file}", "--device=cpu", "--dtypes="))
+        self.machines[file] = self.predict(file, "default", "--mesh=dp:1")
 
-    def measure(self, link: str, name: str, plan: str) -> None:
-        command = on_link(link, "train_gpt", f"--steps={STEPS[link]}", *self.flags(name, plan))
-        times = self.seconds.setdefault(f"{link}/{name}", {})
-        times[plan] = min(times.get(plan, float("inf")), *self.metrics(command, "seconds")[1:])
-        self.record.write_text(json.dumps(self.seconds))
+    def choose(self, name: str) -> str:
+        return output_of(self.dry_run(self.machine(min), name, "--mesh=auto --ranks=2")).splitlines()[-1]
 
-    def add_round(self, link: str, names: list[str]) -> None:
-        for index, name in enumerate(names):
-            if index % 4 == 0:
-                self.measure_machine(link)
-            for plan in dict.fromkeys([*map(spelt_out, MODELS[name].plans()), self.choose(link, name)]):
-                self.measure(link, name, plan)
+    def measure(self, names: list[str], rounds: int) -> None:
+        """--mesh=auto chooses before any of these models is timed."""
+        self.measure_machine()
+        with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(STARTS_AT_ONCE) as pool:
+            self.choices |= dict(zip(names, pool.map(self.choose, names), strict=True))
+            plans = {name: dict.fromkeys([*map(spelt_out, MODELS[name].plans()), self.choices[name]]) for name in names}
+            cases = [(name, plan) for name in names for plan in plans[name]]
+            commands = [on_link(self.link, "train_gpt", *self.flags(*case)) for case in cases]
+            jobs = list(pool.map(lambda command: PausedJob(command, cleanup), commands))
+            for number in range(rounds):
+                for (name, plan), job in zip(cases, jobs, strict=True):
+                    steps = self.steps.setdefault(name, {}).setdefault(plan, [])
+                    if number % 4 == 0 or min(steps) < LONG_STEP:
+                        steps.extend(job.take_turn(SECONDS_FOR_A_TURN))
+                if number % 2 == 1:
+                    self.measure_machine()
+            list(pool.map(PausedJob.kill, jobs))
+        self.record.write_text(json.dumps({"machines": self.machines, "choices": self.choices, "steps": self.steps}))
 
-    def pairs(self, link: str, names: list[str]) -> Iterator[tuple[float, float]]:
-        """Prints each model's plans and choice, and yields each plan's measured and predicted time."""
-        for name in names:
-            chosen = self.choose(link, name)
-            if chosen not in self.seconds.get(f"{link}/{name}", {}):
-                self.measure(link, name, chosen)
-            times = self.seconds[f"{link}/{name}"]
-            print(f"\n{link}, {name}: the choice takes {times[chosen] / min(times.values()):.3f} of the fastest")
-            for plan, measured in sorted(times.items(), key=lambda item: item[1]):
-                predicted = self.predict(self.machine(link), name, plan)
-                mark = " (chosen)" if plan == chosen else ""
-                print(f"  {pretty(measured):>8}, predicted {predicted / measured - 1:+4.0%}: {plan}{mark}", flush=True)
-                yield measured, predicted
+    def pairs(self, pick: Callable[[Iterable[float]], float]) -> list[Pair]:
+        """`pick` takes one of each plan's steps, and one of the descriptions."""
+        cases = [(name, plan) for name, plans in self.steps.items() for plan in plans]
+        with ThreadPoolExecutor(STARTS_AT_ONCE) as pool:
+            predicted = pool.map(lambda case: self.predict(self.machine(pick), *case), cases)
+            return [
+                Pair(name, plan, pick(self.steps[name][plan]), seconds)
+                for (name, plan), seconds in zip(cases, predicted, strict=True)
+            ]
+
+    def losses(self, pairs: list[Pair]) -> dict[str, float]:
+        """How much slower than the fastest plan each model's choice is."""
+        times = {name: {pair.plan: pair.measured for pair in pairs if pair.model == name} for name in self.steps}
+        return {name: plans[self.choices[name]] / min(plans.values()) - 1 for name, plans in times.items()}
+
+    def print_plans(self, pairs: list[Pair]) -> None:
+        for name, loss in self.losses(pairs).items():
+            print(f"\n{self.link}, {name}: the choice is {loss:.1%} slower than the fastest")
+            for pair in sorted((pair for pair in pairs if pair.model == name), key=lambda pair: pair.measured):
+                mark = " (chosen)" if pair.plan == self.choices[name] else ""
+                print(f"  {pretty(pair.measured):>8}, predicted {pair.error:+4.0%}: {pair.plan}{mark}")
+
+    def row(self, times: str, pairs: list[Pair]) -> str:
+        errors = [abs(pair.error) for pair in pairs]
+        shares = [statistics.median(errors), max(errors), max(self.losses(pairs).values())]
+        cells = [self.link.capitalize() if self.link == "one host" else f"Two test hosts at {self.link}", times]
+        return f"| {' | '.join([*cells, str(len(self.steps)), str(len(pairs)), *(f'{s:.0%}' for s in shares)])} |"
+
+
+def report(studies: list[Study], chart: Path | None) -> None:
+    """Ends with what docs/planning.md quotes."""
+    fastest = {study: study.pairs(min) for study in studies}
+    for study, pairs in fastest.items():
+        study.print_plans(pairs)
+    print(
+        "\n| Link | Times | Models | Plans | Median error | Worst error | The choice over the fastest plan, at worst |"
+    )
+    print("|---" * 7 + "|")
+    for study, pairs in fastest.items():
+        print(study.row("Fastest", pairs))
+        print(study.row("Median", study.pairs(statistics.median_low)))
+    if len(studies) == len(LINKS):
+        near, far = (study.choices for study in studies)
+        changed = [near[name] != far[name] for name in near if name in far]
+        print(f"\nThe choice changes with the link for {sum(changed)} of the {len(changed)} models.")
+    if chart:
+        dots = {study.link: [(pair.measured, pair.predicted) for pair in pairs] for study, pairs in fastest.items()}
+        chart.write_text(draw_predictions(dots), encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--links", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--rounds", type=int, default=3, help="of timings to add [3]")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--rounds", type=int, default=24, help="of turns to add; 0 only predicts what --keep has [24]")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the timings here, and add to those that it has")
     parser.add_argument("--no_report", action="store_true", help="only add timings to --keep")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the pairs as SVG")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the fastest times as SVG")
     options = parser.parse_args()
-    links = [link for link in options.links if subprocess.run(on_link(link, "true"), check=False).returncode == 0]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that no paused job is left behind
+    links = [link for link in LINKS if link in options.links]
+    links = [link for link in links if subprocess.run(on_link(link, "true"), check=False).returncode == 0]
     with tempfile.TemporaryDirectory() as scratch:
-        folder = (options.keep or Path(scratch)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        study = Study(folder)
-        for link in links * options.rounds:
-            study.add_round(link, options.models)
-        pairs = {} if options.no_report else {link: list(study.pairs(link, options.models)) for link in links}
-    for link, times in pairs.items():
-        errors = [abs(predicted / measured - 1) for measured, predicted in times]
-        print(f"\n{link}: over {len(errors)} pairs the error is {statistics.median(errors):.1%} at the median ", end="")
-        print(f"(target 10%) and {max(errors):.1%} at worst (target 25%)")
-    if options.chart and pairs:
-        options.chart.write_text(draw_predictions(pairs), encoding="utf-8")
+        studies = [Study((options.keep or Path(scratch)).resolve(), link) for link in links]
+        for study in studies if options.rounds > 0 else ():
+            for first in range(0, len(options.models), MODELS_AT_ONCE):
+                study.measure(options.models[first : first + MODELS_AT_ONCE], options.rounds)
+        if not all(study.steps for study in studies):
+            sys.exit("There are no timings to report: give some --rounds.")
+        if not options.no_report:
+            report(studies, options.chart)
 
 
 if __name__ == "__main__":

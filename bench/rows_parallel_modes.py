@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gpt_sizes import MODELS
-from rows import Report
 from jobs import PYTORCH_SETTINGS, WARM_UPS, output_of, pretty, step_seconds, times_from
+from rows import Report
 
 LONG_CONTEXT = {
     "model_type": "llama",

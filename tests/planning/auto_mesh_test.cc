@@ -45,6 +45,16 @@ TEST(AutoMesh, KeepsADefaultThatAFlagfileGives) {
   EXPECT_TRUE(says(line, "--microbatches=1 --pipeline=1f1b")) << line;
 }
 
+TEST(AutoMesh, KeepsADefaultFromTheEnvironmentAndWarnsIfTheMeshDoesNotUseIt) {
+  const Scratch scratch;
+  const std::string flags = "--mesh=auto --ranks=2 --layers=4 --width=64 --batch=4 --context=15 --fromenv=pipeline";
+  const Job slow = dry_job(flags + machine_flag(scratch, 1e6), "FLAGS_pipeline=1f1b");
+  EXPECT_TRUE(says(last_line_of(slow), "--pipeline=1f1b")) << slow.out;
+  EXPECT_EQ(slow.err, "");
+  const Job fast = dry_job(flags + machine_flag(scratch, 1e30), "FLAGS_pipeline=1f1b");
+  EXPECT_TRUE(says(fast.err, "--pipeline has no effect")) << fast.err;
+}
+
 TEST(AutoMesh, WarnsOfADtypeThatWasNotMeasured) {
   const Scratch scratch;
   planning::Machine machine = planning::read_machine("h100");
@@ -131,6 +141,7 @@ TEST(AutoMesh, BadFlagsAreRefused) {
            {"--dry_run --ranks=4 --mesh=dp:2", "--mesh has 2"},
            {"--dry_run --mesh=auto --ranks=0", "--ranks must be"},
            {"--mesh=auto --memory_limit=0", "--memory_limit must be"},
+           {"--mesh=auto --memory_limit=2GB", "such as 2e9"},
            {"--mesh=auto --machine=absent", "cannot read the machine absent"},
            {"--dry_run --mesh=auto --machine=h100 --chunks=5", "fewer chunks"},
            {"--machine=h100 --memory_limit=1000", "over --memory_limit"}}) {

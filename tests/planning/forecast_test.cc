@@ -55,6 +55,19 @@ TEST(Forecast, HidesATransferBehindComputeAsFarAsTheLinkAllows) {
   };
   EXPECT_NEAR(planning::forecast(round_machine(1e6, 1), {{"dp", 2}}, build).seconds, 2e-3, 1e-9);
   EXPECT_NEAR(planning::forecast(round_machine(1e6, 0), {{"dp", 2}}, build).seconds, 3e-3, 1e-9);
+  planning::Machine machine = round_machine(1e6, 1);
+  machine.within_host->background_seconds = 5e-4;
+  EXPECT_NEAR(planning::forecast(machine, {{"dp", 2}}, build).seconds, 2.5e-3, 1e-9);
+  const auto waits_at_once = [] { return product_and_sum(Mesh({{"dp", 2}})); };
+  EXPECT_NEAR(planning::forecast(machine, {{"dp", 2}}, waits_at_once).seconds, 6e-3, 1e-9);
+}
+
+TEST(Forecast, ChargesAConvolutionForItsArithmetic) {
+  const auto build = []() -> Step {
+    return
+        [x = ones({1, 10, 12, 12}, Mesh::local()), weight = ones({50, 10, 3, 3}, Mesh::local())] { conv2d(x, weight); };
+  };
+  EXPECT_NEAR(planning::forecast(round_machine(), {{"dp", 1}}, build).seconds, 2 * 100 * 4500 * 1e-9, 1e-9);
 }
 
 TEST(Forecast, APipelineIdlesAsItsScheduleSays) {
@@ -121,6 +134,7 @@ TEST(MachineFile, KeepsEveryFigure) {
   const Scratch scratch;
   planning::Machine machine = planning::read_machine("h100");
   EXPECT_EQ(describe(machine, 1024), "h100 (unmeasured; 128 hosts of 8)");
+  machine.between_hosts->background_seconds = 1e-5;
   machine.name = "a \"quoted\" café";
   planning::save_machine(scratch.path("machine"), machine);
   EXPECT_EQ(planning::read_machine(scratch.path("machine")), machine);
@@ -134,6 +148,7 @@ TEST(MachineFile, ABadOneIsRefusedByName) {
     planning::read_machine(scratch.write("bad", text.replace(text.find(before), before.size(), after)));
   };
   EXPECT_ERROR(read_with("\"latency\"", "\"latancy\""), "latancy");
+  EXPECT_ERROR(read_with("\"matmul\"", "\"matmull\""), "matmull");
   EXPECT_ERROR(read_with("\"overlap\": 0.9", "\"overlap\": 9"), "overlap");
   EXPECT_ERROR(read_with("\"ranks_per_host\": 8", "\"ranks_per_host\": 0"), "ranks_per_host");
   EXPECT_ERROR(read_with("\"format\": 1", "\"format\": 2"), "format");

@@ -79,7 +79,10 @@ double rate_in(const Json& rate, const char* field) {
 }
 
 Json json_of(const Link& link) {
-  Json json{{"latency", link.latency}, {"burst_bytes", link.burst_bytes}, {"overlap", link.overlap}};
+  Json json{{"latency", link.latency},
+            {"burst_bytes", link.burst_bytes},
+            {"overlap", link.overlap},
+            {"background_seconds", link.background_seconds}};
   for (const internal::CallKind& kind : kCallKinds) json[kind.name] = link.*kind.bandwidth;
   return json;
 }
@@ -87,11 +90,12 @@ Json json_of(const Link& link) {
 std::optional<Link> link_in(const Json& machine, const char* field) {
   if (!machine.contains(field)) return std::nullopt;
   const Json& json = internal::object_in(machine, field);
-  refuse_other_keys(json, {"latency", "burst_bytes", "overlap", "all_reduce", "all_gather", "reduce_scatter",
-                           "all_to_all", "exchange"});
+  refuse_other_keys(json, {"latency", "burst_bytes", "overlap", "background_seconds", "all_reduce", "all_gather",
+                           "reduce_scatter", "all_to_all", "exchange"});
   Link link{.latency = number_in(json, "latency"),
             .burst_bytes = number_in(json, "burst_bytes", 0),
-            .overlap = number_in(json, "overlap")};
+            .overlap = number_in(json, "overlap"),
+            .background_seconds = number_in(json, "background_seconds", 0)};
   for (const internal::CallKind& kind : kCallKinds) link.*kind.bandwidth = number_in(json, kind.name);
   return link;
 }

@@ -34,6 +34,8 @@ struct Link {
   double burst_bytes = 0;
   // From 0 to 1: the share of a transfer's time in which the rank can compute.
   double overlap = 0;
+  // What a transfer of any size takes from the compute that runs beside it.
+  double background_seconds = 0;
 
   bool operator==(const Link&) const = default;
 };

@@ -2,6 +2,7 @@
 // will. The rates are then those that best explain the times.
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "meshgrad/autograd/backward.h"
 #include "meshgrad/autograd/scopes.h"
@@ -17,6 +18,7 @@
 #include "meshgrad/eager/random.h"
 #include "meshgrad/kernels/internal/logit_chunk.h"
 #include "meshgrad/kernels/internal/optimizer.h"
+#include "meshgrad/runtime/internal/log.h"
 #include "meshgrad/train/planning/internal/fit.h"
 #include "meshgrad/train/planning/internal/measure.h"
 #include "meshgrad/train/planning/internal/rates.h"
@@ -170,29 +172,28 @@ std::vector<KernelWork> work_of(const Build& probe) {
   return std::move(counter.work);
 }
 
-// The probes take turns, so that a slow moment of the machine spoils one timing of each and not all of one. That leaves
-// the caches cold, and a second call finds them warm. A real step's kernel is halfway between: it reads what has just
-// been written, but writes to fresh memory, or reads weights too.
+// The probes take turns, so each finds the caches full of other things, as a kernel does in a real step. A slow moment
+// of the machine would distort their proportions, so those come from each one's fastest time. But a step has its share
+// of slow moments, so all are then scaled to add up to the median round.
 void time_all(std::vector<Family>& families, const planning::MeasureOptions& options) {
-  struct Probe {
-    Step step;
-    double cold = INFINITY;
-    double warm = INFINITY;
-  };
-  std::vector<Probe> probes;
+  std::vector<Step> probes;
   for (const Family& family : families) {
-    for (const Build& build : family.probes) probes.emplace_back(build()).step();
+    for (const Build& build : family.probes) probes.emplace_back(build())();
   }
-  for (int round = 0; round < options.rounds; ++round) {
-    for (Probe& probe : probes) {
-      probe.cold = std::min(probe.cold, slowest_seconds(options.device, probe.step));
-      probe.warm = std::min(probe.warm, slowest_seconds(options.device, probe.step));
+  std::vector<double> fastest(probes.size(), INFINITY);
+  std::vector<double> rounds(options.rounds);
+  for (double& round : rounds) {
+    for (std::size_t probe = 0; probe < probes.size(); ++probe) {
+      const double seconds = slowest_seconds(options.device, probes[probe]);
+      fastest[probe] = std::min(fastest[probe], seconds);
+      round += seconds;
     }
   }
-  auto probe = probes.begin();
+  const double scale = median_of(rounds) / std::reduce(fastest.begin(), fastest.end());
+  MESHGRAD_VLOG(1, "measure_machine: the median round of probes takes ", scale, " of their fastest times");
+  auto next = fastest.begin();
   for (Family& family : families) {
-    for (; family.seconds.size() < family.probes.size(); ++probe)
-      family.seconds.push_back((probe->cold + probe->warm) / 2);
+    while (family.seconds.size() < family.probes.size()) family.seconds.push_back(scale * *next++);
   }
 }
 

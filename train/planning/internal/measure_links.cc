@@ -30,6 +30,7 @@ class LinkTimer {
       for (int i = 0; i < kSmallCalls; ++i) call(TransferKind::kAllReduce);
     });
     link.latency = small_calls / kSmallCalls / hops_among(members_);
+    link.background_seconds = background_seconds();
     grow();
     for (std::size_t index = 0; index < kCallKinds.size(); ++index) {
       const auto kind = static_cast<TransferKind>(index);
@@ -90,12 +91,12 @@ class LinkTimer {
     }
   }
 
-  // The first call warms the buffers, and uses up any burst. A network's fastest time would be one that a burst helped.
+  // The first call warms the buffers, and uses up any burst.
   double typical(const std::function<void()>& work) const {
     work();
     std::vector<double> times(repeats_);
     for (double& time : times) time = slowest_seconds(options_.device, work);
-    return is_network_ ? median_of(times) : std::ranges::min(times);
+    return median_of(times);
   }
 
   // What an all-reduce gains by following a pause, if that is more than noise.
@@ -107,6 +108,28 @@ class LinkTimer {
     }
     const double gain = 1 - median_of(times) / seconds;
     return gain > 0.05 ? gain * sent_in(TransferKind::kAllReduce) : 0;
+  }
+
+  // How much longer a short product takes with the smallest all-reduce beside it.
+  double background_seconds() {
+    constexpr int kCalls = 16;
+    const std::int64_t side = side_for_timing(options_.device, DType::kFloat32) / 2;
+    const DistTensor x = ones({side, side}, Mesh::local());
+    const auto timed = [&](bool sends) {
+      return slowest_seconds(options_.device, [&] {
+        for (int i = 0; i < kCalls; ++i) {
+          Pending pending = sends ? call(TransferKind::kAllReduce, Mode::kAsync) : nullptr;
+          linear(x, x);
+          finish(pending);
+        }
+      });
+    };
+    std::vector<double> delays(options_.rounds);
+    for (double& delay : delays) {
+      const double alone = timed(false);
+      delay = timed(true) - alone;
+    }
+    return std::max(0.0, median_of(delays) / kCalls);
   }
 
   // How much longer some products take with an all-reduce beside them.

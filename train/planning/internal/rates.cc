@@ -27,6 +27,7 @@ void check_link(const std::string& name, const std::optional<Link>& link) {
   check_figure(name + ".latency", link->latency);
   check_figure(name + ".burst_bytes", link->burst_bytes);
   check_figure(name + ".overlap", link->overlap, 0, 1);
+  check_figure(name + ".background_seconds", link->background_seconds);
 }
 
 // A misspelt kernel would otherwise have the rates of "other".

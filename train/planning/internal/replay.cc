@@ -162,9 +162,19 @@ class Replay {
       start_collective(ticket, now.clock);
     }
     for (const Leg& leg : legs) {
-      now.clock += busy_seconds(leg, work.kind);
-      now.exposed += busy_seconds(leg, work.kind);
+      const bool pays_for_call = leg.bytes > 0 && !is_awaited_at_once(ticket);
+      const double busy = busy_seconds(leg, work.kind) + (pays_for_call ? links_[leg.reach].background_seconds : 0);
+      now.clock += busy;
+      now.exposed += busy;
     }
+  }
+
+  // For the transfer that its player is starting.
+  bool is_awaited_at_once(Ticket ticket) const {
+    const Player& player = players_[ticket.player];
+    if (player.next + 1 == player.recording->events.size()) return false;
+    const Recording::Event& after = player.recording->events[player.next + 1];
+    return after.kind == Kind::kWait && after.transfer == ticket.transfer && after.compute_before == 0;
   }
 
   // Across hosts, the members on one host first combine their data, and then share what the host must send.

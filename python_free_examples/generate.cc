@@ -13,7 +13,7 @@ ABSL_FLAG(std::string, model, "",
 ABSL_FLAG(std::string, adapter, "", "A PEFT folder with a LoRA adapter for the model");
 ABSL_FLAG(std::string, prompt, "", "The text to continue, or with --chat_format the user's message");
 ABSL_FLAG(std::string, chat_format, "", "chatml or llama3: print the assistant's answer to the prompt");
-ABSL_FLAG(std::optional<std::string>, system, std::nullopt, "The chat's system message");
+ABSL_FLAG(cli::Text, system, {}, "The chat's system message");
 ABSL_FLAG(std::optional<std::int64_t>, tokens, std::nullopt, "The most tokens to add [50, or as many as fit]");
 ABSL_FLAG(std::optional<double>, temperature, std::nullopt,
           "0 takes the likeliest token [0, or 1 with --top_k or --top_p]");
@@ -41,8 +41,8 @@ models::Sampling read_sampling() {
 
 std::optional<models::ChatFormat> read_chat_format(const std::string& folder, const models::Tokenizer& tokenizer) {
   const std::string name = absl::GetFlag(FLAGS_chat_format);
-  const std::optional<std::string> system = absl::GetFlag(FLAGS_system);
-  if (name.empty() && system) throw mg::Error("--system needs --chat_format");
+  const std::optional<std::string> system = absl::GetFlag(FLAGS_system).given;
+  if (name.empty() && !system.value_or("").empty()) throw mg::Error("--system needs --chat_format");
   if (name.empty()) return std::nullopt;
   const std::string usual = !system && name == "chatml" ? models::default_system_message(folder) : "";
   if (!usual.empty())

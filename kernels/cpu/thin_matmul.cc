@@ -14,7 +14,7 @@ namespace {
 
 // Rows of a go through the registers this many at a time, unless there is only one.
 constexpr std::int64_t kRowsAtOnce = 4;
-constexpr std::int64_t kPrefetchBytes = 2048;
+constexpr std::int64_t kPrefetchLines = 32;
 
 // sums += a b, for one thread's columns. Rows of zeros fill up a's last group.
 struct Thin {
@@ -58,7 +58,7 @@ HWY_INLINE void add_dots(const Thin& thin, std::int64_t row, std::int64_t column
   };
   std::int64_t k = 0;
   for (; k + kLine <= depth; k += kLine) {
-    for (int s = 0; s < kStreams; ++s) __builtin_prefetch(b.row(s) + k + kPrefetchBytes / sizeof(Element));
+    for (int s = 0; s < kStreams; ++s) __builtin_prefetch(b.row(s) + k + kPrefetchLines * kLine);
     for (std::int64_t i = 0; i < kLine; i += kLanes<float>) add_vectors(k + i);
   }
   for (; k + kLanes<float> <= depth; k += kLanes<float>) add_vectors(k);

@@ -4,12 +4,23 @@
 #include <absl/flags/flag.h>
 
 #include <cmath>
+#include <optional>
 #include <source_location>
 
 #include "meshgrad/dist_tensor/mesh.h"
 #include "meshgrad/runtime/device.h"
 
 namespace cli {
+
+// For a flag to which an empty value means something. The flag library takes that as no value in an optional string.
+struct Text {
+  std::optional<std::string> given;
+};
+inline bool AbslParseFlag(std::string_view text, Text* flag, std::string* /*error*/) {  // NOLINT(*-identifier-naming)
+  flag->given = text;
+  return true;
+}
+inline std::string AbslUnparseFlag(const Text& flag) { return flag.given.value_or(""); }  // NOLINT(*-identifier-naming)
 
 // --help lists the flags of the calling file's folder.
 void parse(int argc, char** argv, const char* purpose, std::source_location caller = std::source_location::current());

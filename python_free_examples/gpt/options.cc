@@ -19,7 +19,7 @@ ABSL_FLAG(
     "Text, token files (.bin) or samples (.jsonl); a pattern may name several. By default, meshgrad's own manual");
 ABSL_FLAG(std::string, token_dtype, "", "uint16 or uint32: the data is token ids with no header");
 ABSL_FLAG(std::string, chat_format, "", "chatml or llama3: how samples' messages become text");
-ABSL_FLAG(std::optional<std::string>, system, std::nullopt, "The system message of each chat that has none");
+ABSL_FLAG(cli::Text, system, {}, "The system message of each chat that has none");
 ABSL_FLAG(std::optional<double>, val_fraction, std::nullopt, "The tail kept for validation; 0 turns it off [0.1]");
 ABSL_FLAG(std::string, val_data, "", "Validate on these files, and train on all of --data");
 ABSL_FLAG(std::int64_t, val_every, 0, "Steps between validations; 0 for only at the end");
@@ -103,12 +103,12 @@ void read_data_flags(Options& o) {
     o.batches.token_dtype = is_wide ? models::TokenDType::kUInt32 : models::TokenDType::kUInt16;
     if (o.data.empty() || models::holds_samples(o.data)) throw mg::Error("--token_dtype needs token files in --data");
   }
-  o.system = absl::GetFlag(FLAGS_system);
+  o.system = absl::GetFlag(FLAGS_system).given;
   if (!absl::GetFlag(FLAGS_chat_format).empty()) {
     o.chat_format = one_of(FLAGS_chat_format, {"chatml", "llama3"});
     if (!models::holds_samples(o.data) && !models::holds_samples(val_data))
       throw mg::Error("--chat_format needs samples: one JSON object a line, in a --data file that ends in .jsonl");
-  } else if (o.system) {
+  } else if (!o.system.value_or("").empty()) {
     throw mg::Error("--system needs --chat_format");
   }
 }

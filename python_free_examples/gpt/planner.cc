@@ -102,7 +102,9 @@ void warn_of_unmeasured_dtype(const planning::Machine& machine, mg::DType dtype)
   const auto products = machine.kernels.find("matmul");
   if (!machine.is_measured || products == machine.kernels.end() || products->second.contains(dtype)) return;
   std::ostringstream text;
-  text << "--machine has no rates for " << dtype << ", so those of float32 are used; add it to bench_machine --dtypes";
+  text << "--machine has no rates for " << dtype << " in kernels.matmul, so those of "
+       << (products->second.contains(mg::DType::kFloat32) ? "float32" : "kernels.other")
+       << " are used; add it to bench_machine --dtypes";
   cli::warn(text.str());
 }
 

@@ -65,6 +65,19 @@ TEST(AutoMesh, WarnsOfADtypeThatWasNotMeasured) {
   EXPECT_TRUE(says(job.err, "no rates for bfloat16")) << job.err;
 }
 
+TEST(AutoMesh, WarnsIfOneHostCannotHoldAllTheRanks) {
+  const Scratch scratch;
+  planning::Machine machine = round_machine();
+  machine.ranks_per_host = 1;
+  const auto errors_with = [&](std::int64_t memory) {
+    machine.memory_bytes = memory;
+    planning::save_machine(scratch.path("machine"), machine);
+    return dry_job("--mesh=auto --ranks=4 --layers=1 --machine=" + quoted(scratch.path("machine"))).err;
+  };
+  EXPECT_TRUE(says(errors_with(8'000'000), "memory limit of 2000000 for one host"));
+  EXPECT_EQ(errors_with(8'000'000'000), "");
+}
+
 TEST(AutoMesh, PastedFlagsHaveTheSamePrediction) {
   const Scratch scratch;
   const std::string model = "--layers=2 --width=32 --steps=2" + machine_flag(scratch, 1e8);

@@ -147,7 +147,9 @@ TEST(MachineFile, ABadOneIsRefusedByName) {
     std::string text = read_file(scratch.path("good"));
     planning::read_machine(scratch.write("bad", text.replace(text.find(before), before.size(), after)));
   };
-  EXPECT_ERROR(read_with("\"latency\"", "\"latancy\""), "latancy");
+  EXPECT_ERROR(read_with("\"latency\"", "\"latancy\""), "in between_hosts, it has the unknown key \"latancy\"");
+  EXPECT_ERROR(read_with("\"overlap\": 0.9", "\"overlap\": \"90%\""), "overlap must be a number");
+  EXPECT_ERROR(read_with("\"bfloat16\"", "\"flops\""), "in kernels.attention, ");
   EXPECT_ERROR(read_with("\"matmul\"", "\"matmull\""), "matmull");
   EXPECT_ERROR(read_with("\"overlap\": 0.9", "\"overlap\": 9"), "overlap");
   EXPECT_ERROR(read_with("\"ranks_per_host\": 8", "\"ranks_per_host\": 0"), "ranks_per_host");

@@ -113,5 +113,12 @@ TEST(Together, EveryRankGetsTheFirstOnesChoiceOrError) {
   EXPECT_ERROR(choose(round_machine(), options, two_layers(rows)), "no plan fits in 1 bytes");
 }
 
+TEST(Together, MoreRanksOnAHostThanWereMeasuredShareItsMemory) {
+  planning::Machine machine = round_machine();
+  machine.ranks_per_host = 1;
+  machine.memory_bytes = 1000;
+  EXPECT_ERROR(choose(machine, over_two_axes(world_size(), 4), two_layers(4)), "no plan fits in 500 bytes");
+}
+
 }  // namespace
 }  // namespace meshgrad::test

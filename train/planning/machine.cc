@@ -1,5 +1,7 @@
 #include "meshgrad/train/planning/machine.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -46,17 +48,28 @@ Machine h100() {
   return machine;
 }
 
+template <class Read>
+auto within(const std::string& key, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    fail("in ", key.substr(0, 128), ", ", error.what());
+  }
+}
+
 // A misspelt key would otherwise leave its figure at the default.
 void refuse_other_keys(const Json& object, std::initializer_list<std::string_view> known) {
   for (const auto& item : object.items()) {
-    if (std::ranges::count(known, item.key()) == 0) fail("it has the unknown key \"", item.key().substr(0, 64), '"');
+    if (std::ranges::count(known, item.key()) == 0)
+      fail("it has the unknown key \"", item.key().substr(0, 64), "\"; the keys are ", absl::StrJoin(known, ", "));
   }
 }
 
 double number_in(const Json& object, const char* field, std::optional<double> otherwise = std::nullopt) {
   const auto found = object.find(field);
   if (found == object.end() && otherwise) return *otherwise;
-  if (found == object.end() || !found->is_number()) fail("it has no number called ", field);
+  if (found == object.end()) fail("it has no number called ", field);
+  if (!found->is_number()) fail("its ", field, " must be a number, with no quotes and no unit");
   return found->get<double>();
 }
 
@@ -73,8 +86,7 @@ std::int64_t bytes_in(const Json& object, const char* field) {
 // In a KernelRate, 0 stands for work that takes no time, which is the opposite of what a file's 0 says.
 double rate_in(const Json& rate, const char* field) {
   const double value = number_in(rate, field, 0);
-  if (value == 0 && rate.contains(field))
-    fail("a kernel's rate of ", field, " is 0; leave it out if they take no time");
+  if (value == 0 && rate.contains(field)) fail("its rate of ", field, " is 0; leave it out if they take no time");
   return value;
 }
 
@@ -87,9 +99,7 @@ Json json_of(const Link& link) {
   return json;
 }
 
-std::optional<Link> link_in(const Json& machine, const char* field) {
-  if (!machine.contains(field)) return std::nullopt;
-  const Json& json = internal::object_in(machine, field);
+Link link_of(const Json& json) {
   refuse_other_keys(json, {"latency", "burst_bytes", "overlap", "background_seconds", "all_reduce", "all_gather",
                            "reduce_scatter", "all_to_all", "exchange"});
   Link link{.latency = number_in(json, "latency"),
@@ -100,12 +110,25 @@ std::optional<Link> link_in(const Json& machine, const char* field) {
   return link;
 }
 
-std::map<DType, KernelRate> rates_in(const Json& by_dtype) {
+std::optional<Link> link_in(const Json& machine, const char* field) {
+  if (!machine.contains(field)) return std::nullopt;
+  const Json& json = internal::object_in(machine, field);
+  return within(field, [&] { return link_of(json); });
+}
+
+KernelRate rate_of(const Json& json) {
+  refuse_other_keys(json, {"flops", "bytes", "values"});
+  return {rate_in(json, "flops"), rate_in(json, "bytes"), rate_in(json, "values")};
+}
+
+std::map<DType, KernelRate> rates_in(const Json& kernels, const std::string& kernel) {
+  const Json& by_dtype = internal::object_in(kernels, kernel.c_str());
   std::map<DType, KernelRate> rates;
   for (const auto& item : by_dtype.items()) {
-    const Json& rate = internal::object_in(by_dtype, item.key().c_str());
-    refuse_other_keys(rate, {"flops", "bytes", "values"});
-    rates[parse_dtype(item.key())] = {rate_in(rate, "flops"), rate_in(rate, "bytes"), rate_in(rate, "values")};
+    const std::string name = "kernels." + kernel;
+    const DType dtype = within(name, [&] { return parse_dtype(item.key()); });
+    const Json& rate = within(name, [&] { return std::cref(internal::object_in(by_dtype, item.key().c_str())); });
+    rates[dtype] = within(name + '.' + item.key(), [&] { return rate_of(rate); });
   }
   return rates;
 }
@@ -128,8 +151,7 @@ Machine machine_in(const Json& json) {
       .within_host = link_in(json, "within_host"),
       .between_hosts = link_in(json, "between_hosts")};
   const Json& kernels = internal::object_in(json, "kernels");
-  for (const auto& item : kernels.items())
-    machine.kernels[item.key()] = rates_in(internal::object_in(kernels, item.key().c_str()));
+  for (const auto& item : kernels.items()) machine.kernels[item.key()] = rates_in(kernels, item.key());
   internal::check_machine(machine);
   return machine;
 }

@@ -5,6 +5,8 @@
 
 #include "meshgrad/runtime/dry_run.h"
 #include "meshgrad/runtime/internal/fail.h"
+#include "meshgrad/runtime/internal/host.h"
+#include "meshgrad/runtime/internal/warn.h"
 #include "meshgrad/train/checkpoint/internal/agreement.h"
 #include "meshgrad/train/planning/internal/plan_search.h"
 #include "meshgrad/train/planning/internal/rates.h"
@@ -46,6 +48,28 @@ Candidate candidate_of_first_rank(const Candidate& own) {
               .schedule = static_cast<pipeline::ScheduleKind>(first[3]), .chunks = first[4], .microbatches = first[5]}};
 }
 
+// A machine's memory is one rank's share of a host, which is smaller if this job has more ranks on one.
+Machine with_memory_of_this_job(Machine machine, const SearchOptions& options) {
+  const int on_host = internal::host_position().ranks;
+  const bool is_for_this_job = options.ranks == world_size();
+  if (!is_for_this_job || machine.device != Device::kCpu || on_host <= machine.ranks_per_host) return machine;
+  machine.memory_bytes = machine.memory_bytes / on_host * machine.ranks_per_host;
+  machine.ranks_per_host = on_host;
+  return machine;
+}
+
+// With no link between hosts, more ranks than were measured are timed as one host's, but each keeps a whole share.
+void warn_of_shared_memory(const Machine& machine, const SearchOptions& options, const SearchResult& result) {
+  if (result.best.empty() || options.memory_limit > 0 || machine.device != Device::kCpu || machine.between_hosts)
+    return;
+  const int ranks = internal::ranks_in(result.best.front().candidate.mesh);
+  const std::int64_t share = machine.memory_bytes / ranks * std::min(ranks, machine.ranks_per_host);
+  if (machine.memory_bytes == 0 || ranks <= machine.ranks_per_host || result.best.front().needed_bytes <= share) return;
+  internal::warn_once("the fastest plan needs more memory than one such host has for ", ranks,
+                      " ranks. Give a memory limit of ", share,
+                      " for one host, or a machine that was measured on several");
+}
+
 }  // namespace
 
 std::int64_t needed_bytes(const Forecast& forecast, const std::vector<MeshAxis>& mesh) {
@@ -67,6 +91,7 @@ const Candidate& SearchResult::choice() const {
 SearchResult search(const Machine& machine, const SearchOptions& options, const BuildStep& build) {
   internal::check_machine(machine);
   SearchResult result = internal::search_plans(machine, options, build);
+  warn_of_shared_memory(machine, options, result);
   if (result.best.empty()) result.enough_ranks = ranks_that_fit(machine, options, build, result);
   return result;
 }
@@ -76,7 +101,7 @@ Candidate choose(const Machine& machine, const SearchOptions& options, const Bui
   Candidate chosen;
   const std::optional<std::string> failure = internal::first_failure([&] {
     if (world_rank() != 0) return;
-    const SearchResult result = search(machine, options, build);
+    const SearchResult result = search(with_memory_of_this_job(machine, options), options, build);
     if (report != nullptr) *report << result << std::flush;
     chosen = result.choice();
   });

@@ -48,7 +48,7 @@ void check_machine(const Machine& machine) {
   check_figure("call_seconds", machine.call_seconds);
   const auto other = machine.kernels.find(kOtherKernels);
   if (other == machine.kernels.end() || !other->second.contains(DType::kFloat32))
-    fail("the machine needs the rates of the kernels \"other\" in float32; start from measure_machine or read_machine");
+    fail("the machine needs the rates of the kernels \"other\" in float32, which serve for all that it does not list");
   check_figure("kernels.other.float32.bytes", other->second.at(DType::kFloat32).bytes, 1);
   for (const auto& [kernel, rates] : machine.kernels) {
     check_kernel_name(kernel);

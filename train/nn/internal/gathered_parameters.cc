@@ -140,6 +140,7 @@ void GatheredParameters::finish(Gather& gather) const {
       continue;
     }
     std::vector<DistTensor> wholes;
+    wholes.reserve(part.places.size());
     for (const int place : part.places) wholes.push_back(gather.wholes[place] = empty_tensor(whole_spec(place)));
     part.bundle.join(part.buffer, wholes);
   }

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "meshgrad/kernels/cpu/parallel.h"
-#include "meshgrad/kernels/cpu/prefetcher.h"
 #include "meshgrad/kernels/cpu/staging.h"
 #include "meshgrad/kernels/internal/reduce.h"
 
@@ -48,6 +47,13 @@ struct Moments {
   }
 };
 
+// The CPU cannot guess which entries of an embedding come next. So each of the four passes over a row prefetches one of
+// these, which keeps memory busy all the time: all at once would stall the arithmetic.
+struct NextRow {
+  const std::byte* for_pass[4];
+  std::int64_t element_bytes;
+};
+
 }  // namespace
 }  // namespace meshgrad::kernels::cpu
 #endif
@@ -60,14 +66,18 @@ HWY_BEFORE_NAMESPACE();
 namespace meshgrad::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// y may be x.
-template <class T>
-Moments<T> normalize_row(const WideNorm<T>& norm, const T* x, T* y) {
+// y may be x. It calls `meanwhile(pass, index)` for each vector of passes 1 to 3.
+template <class T, class Meanwhile>
+HWY_INLINE Moments<T> normalize_in_passes(const WideNorm<T>& norm, const T* x, T* y, const Meanwhile& meanwhile) {
   const std::int64_t count = norm.columns;
-  const T rough =
-      norm.centered ? sum_of<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY { return at.load(x); }) / count : 0;
+  const auto element = [&](auto at) MESHGRAD_VECTOR_BODY {
+    meanwhile(1, at.index);
+    return at.load(x);
+  };
+  const T rough = norm.centered ? sum_of<T>(count, element) / count : 0;
   Vec<T> deviations = splat(T(0));
   const T squares = sum_of<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY {
+    meanwhile(2, at.index);
     const Vec<T> deviation = hn::Sub(at.load(x), splat(rough));
     deviations = hn::Add(deviations, at.pad(deviation, 0));
     return hn::Mul(deviation, deviation);
@@ -78,6 +88,7 @@ Moments<T> normalize_row(const WideNorm<T>& norm, const T* x, T* y) {
   const T* scale = norm.scale;
   const T* bias = norm.bias;
   for_each_vector<T>(count, [&](auto at) MESHGRAD_VECTOR_BODY {
+    meanwhile(3, at.index);
     Vec<T> result = hn::Mul(hn::Sub(hn::Sub(at.load(x), splat(rough)), splat(correction)), splat(inverse_deviation));
     if (scale != nullptr) result = hn::Mul(result, at.load(scale));
     if (bias != nullptr) result = hn::Add(result, at.load(bias));
@@ -85,6 +96,26 @@ Moments<T> normalize_row(const WideNorm<T>& norm, const T* x, T* y) {
   });
   const T mean = rough + correction;
   return {mean, variance, inverse_deviation, correction - (mean - rough)};
+}
+
+template <class T>
+Moments<T> normalize_row(const WideNorm<T>& norm, const T* x, T* y) {
+  return normalize_in_passes(norm, x, y, [](int /*pass*/, std::int64_t /*index*/) {});
+}
+
+// `sum` is scratch memory for one row.
+template <class T>
+void normalize_sum(const WideNorm<T>& norm, std::span<const T* const> terms, const NextRow next, T* sum, T* y) {
+  const auto prefetch = [next](int pass, std::int64_t index) MESHGRAD_VECTOR_BODY {
+    __builtin_prefetch(next.for_pass[pass] + index * next.element_bytes);
+  };
+  for_each_vector<T>(norm.columns, [&](auto at) MESHGRAD_VECTOR_BODY {
+    prefetch(0, at.index);
+    Vec<T> total = at.load(terms[0]);
+    for (const T* term : terms.subspan(1)) total = hn::Add(total, at.load(term));
+    at.store(total, sum);
+  });
+  normalize_in_passes(norm, sum, y, prefetch);
 }
 
 // Writes dx, and adds the row's share to `sums`: that of the scale's gradient, then that of the bias's.
@@ -195,40 +226,30 @@ void check_ids(const Lookup& lookup) {
   }
 }
 
-// The CPU cannot guess which entry comes next, and an entry is too short for its own prefetching to get going.
-constexpr std::int64_t kRowsAhead = 2;
-
-void prefetch_entry(const Lookup& lookup, std::int64_t row) {
-  const std::int64_t columns = lookup.table.shape()[1];
-  const std::byte* entry = address_of(lookup.table, lookup.ids.data<std::int64_t>()[row] * columns);
-  const std::int64_t bytes = columns * element_size(lookup.table.dtype());
-  for (std::int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(entry + at, 0, 2);
+NextRow row_after(std::int64_t row, std::int64_t columns, std::span<const Lookup> lookups, Out y) {
+  const std::int64_t next = std::min(row + 1, lookups[0].ids.numel() - 1);
+  const auto entry = [&](std::size_t i) {
+    const Lookup& lookup = lookups[std::min(i, lookups.size() - 1)];
+    return address_of(lookup.table, lookup.ids.data<std::int64_t>()[next] * columns);
+  };
+  return {{entry(0), entry(2), address_of(y, next * columns), entry(1)}, element_size(y.dtype())};
 }
 
 template <class T>
 void embedding_layer_norm_as(const WideNorm<T>& norm, std::span<const Lookup> lookups, Out y) {
   const std::int64_t columns = norm.columns;
-  const auto normalize = MESHGRAD_BEST_FOR(T, normalize_row);
-  const auto add = MESHGRAD_BEST_FOR(T, add_rows);
+  const auto normalize = MESHGRAD_BEST_FOR(T, normalize_sum);
   for (const Lookup& lookup : lookups) check_ids(lookup);
   parallel_for(y.numel() / columns, 4 * columns, [&](std::int64_t first, std::int64_t last) {
     std::vector<Staged<T>> tables;
     for (const Lookup& lookup : lookups) tables.emplace_back(lookup.table);
     Staged<T> to(y);
+    std::vector<const T*> entries(lookups.size());
+    std::vector<T> sum(columns);
     for (std::int64_t row = first; row < last; ++row) {
-      const auto entry = [&](std::size_t i) {
-        return tables[i].read(lookups[i].ids.data<std::int64_t>()[row] * columns, columns);
-      };
-      if (row + kRowsAhead < last) {
-        for (const Lookup& lookup : lookups) prefetch_entry(lookup, row + kRowsAhead);
-      }
-      T* out = to.write(row * columns, columns);
-      const T* sum = entry(0);
-      for (std::size_t i = 1; i < lookups.size(); ++i) {
-        add(sum, false, entry(i), columns, out);
-        sum = out;
-      }
-      normalize(norm, sum, out);
+      for (std::size_t i = 0; i < lookups.size(); ++i)
+        entries[i] = tables[i].read(lookups[i].ids.data<std::int64_t>()[row] * columns, columns);
+      normalize(norm, entries, row_after(row, columns, lookups, y), sum.data(), to.write(row * columns, columns));
       to.commit();
     }
   });

@@ -83,6 +83,7 @@ TEST_F(Exports, AFailureLeavesTheOldFile) {
   once([&] { EXPECT_EQ(listing(), std::vector<std::string>{"m"}); });
 
   const DenseTensor mapped = map_file(at("m"));
+  barrier();  // rank 0 writes without waiting for the others
   write_file(at("m"), "");
   EXPECT_EQ(std::string(static_cast<const char*>(mapped.raw_data()), 3), "old");
   EXPECT_EQ(contents(at("m")), "");

@@ -140,6 +140,16 @@ TEST(MachineFile, KeepsEveryFigure) {
   EXPECT_EQ(planning::read_machine(scratch.path("machine")), machine);
 }
 
+TEST(MachineFile, FormatVersion1StillLoads) {
+  const planning::Machine machine =
+      planning::read_machine(std::getenv("MESHGRAD_TEST_DATA") + std::string("/machine_v1.json"));
+  EXPECT_EQ(describe(machine, 2), "AMD EPYC (measured; 2 hosts of 1)");
+  EXPECT_EQ(machine.memory_bytes, 22'746'182'859);
+  EXPECT_EQ(machine.kernels.at("matmul").at(DType::kFloat32).flops, 1.9e11);
+  EXPECT_EQ(machine.within_host.value().exchange, 3.5e10);
+  EXPECT_EQ(machine.between_hosts.value().background_seconds, 7.1e-5);
+}
+
 TEST(MachineFile, ABadOneIsRefusedByName) {
   const Scratch scratch;
   planning::save_machine(scratch.path("good"), planning::read_machine("h100"));
